@@ -1,0 +1,1 @@
+"""CUDA sources, and the means to compile and launch them."""

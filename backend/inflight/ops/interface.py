@@ -1,0 +1,56 @@
+"""One signature for each op."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from inflight.ops.types import Activation, AttentionLayer, AttentionShape, Batch, Norm, Scaled, Weight
+
+
+class Attention(Protocol):
+    """Paged attention for one model. It owns the cache's layout."""
+
+    block_size: int  # tokens in a block
+    block_bytes: int  # bytes of one block in one layer. A layer's cache is a uint8 tensor [blocks, block_bytes].
+
+    def plan(self, batch: Batch) -> Any:
+        """Divides a step's work, once for all layers. On a GPU this never waits for the device."""
+
+    def write(self, qkv: Scaled, layer: AttentionLayer, cache: Tensor, batch: Batch) -> Tensor:
+        """Norms and turns q and k, stores k and v at the batch's slots, and returns q for `attend`.
+
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and may be overwritten.
+        """
+
+    def attend(self, q: Tensor, layer: AttentionLayer, cache: Tensor, batch: Batch, plan: Any) -> Scaled:
+        """Causal attention over the cache: [tokens, heads * head_dim]. Rows of padding hold anything.
+
+        Slots that no sequence has written may hold any bytes, NaN too.
+        """
+
+
+class Ops(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+
+    def attention(self, shape: AttentionShape) -> Attention:
+        """Attention for a model of this shape."""
+
+    def prepare_weight(self, weight: Weight) -> Weight:
+        """The weight in the form that `linear` reads fastest. It may no longer be a plain tensor."""
+
+    def linear(self, x: Scaled, weight: Weight) -> Scaled:
+        """x @ weight.T + bias. `x` is FP8 if the weight is; otherwise neither it nor the result has scales."""
+
+    def linear_onto(self, residual: Tensor, x: Scaled, weight: Weight) -> Scaled | None:
+        """A linear layer whose result belongs in `residual`: adds it now, or returns it for `add_norm` or `add`."""
+
+    def add(self, residual: Tensor, pending: Scaled) -> None:
+        """residual += pending."""
+
+    def add_norm(self, residual: Tensor, pending: Scaled | None, norm: Norm, quantize: bool) -> Scaled:
+        """residual += pending; returns the norm of that, as FP8 with a scale for each row if `quantize`."""
+
+    def activate(self, x: Scaled, function: Activation, gated: bool, quantize: bool) -> Scaled:
+        """function(x), or function(left half) * right half if `gated`; as FP8 with row scales if `quantize`."""

@@ -1,0 +1,57 @@
+"""Linear layers, norms and activations in plain torch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inflight.ops.reference.attention import ReferenceAttention
+from inflight.ops.reference.values import dense, normalize, quantize_rows
+from inflight.ops.types import Activation, AttentionShape, Norm, Scaled, Weight
+
+_FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+class ReferenceOps:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def attention(self, shape: AttentionShape) -> ReferenceAttention:
+        return ReferenceAttention(shape)
+
+    def prepare_weight(self, weight: Weight) -> Weight:
+        return weight
+
+    def linear(self, x: Scaled, weight: Weight) -> Scaled:
+        if weight.scale is None:
+            return Scaled(F.linear(x.data, weight.data, weight.bias))
+        return Scaled(F.linear(x.data.float(), weight.data.float()), x.row_scale, weight.scale, weight.bias)
+
+    def linear_onto(self, residual: Tensor, x: Scaled, weight: Weight) -> Scaled | None:
+        return self.linear(x, weight)
+
+    def add(self, residual: Tensor, pending: Scaled) -> None:
+        residual += dense(pending)
+
+    def add_norm(self, residual: Tensor, pending: Scaled | None, norm: Norm, quantize: bool) -> Scaled:
+        if pending is not None:
+            self.add(residual, pending)
+        return self._finish(normalize(residual, norm), quantize)
+
+    def activate(self, x: Scaled, function: Activation, gated: bool, quantize: bool) -> Scaled:
+        value = dense(x)
+        if not gated:
+            return self._finish(_FUNCTIONS[function](value), quantize)
+        gate, up = value.chunk(2, -1)
+        return self._finish(_FUNCTIONS[function](gate).mul_(up), quantize)
+
+    def _finish(self, value: Tensor, quantize: bool) -> Scaled:
+        return quantize_rows(value) if quantize else Scaled(value.to(self.dtype))

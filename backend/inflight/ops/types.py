@@ -1,0 +1,110 @@
+"""The values that ops take and return."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+CacheType = Literal["auto", "fp8", "int8"]
+
+
+@dataclass(slots=True)
+class Scaled:
+    """A [tokens, width] matrix that stands for `data * row_scale[:, None] * col_scale + bias`.
+
+    An FP8 product leaves its scales and bias for the next op to apply, since that op reads every element anyway.
+    Such a product is bfloat16 on a GPU whatever the model's type, because it would overflow float16.
+    """
+
+    data: Tensor
+    row_scale: Tensor | None = None  # float32 [tokens]
+    col_scale: Tensor | None = None  # float32 [width]
+    bias: Tensor | None = None  # the model's type, [width]
+
+    def take(self, index: Tensor) -> "Scaled":
+        """The given rows."""
+        data = self.data.view(torch.uint8).index_select(0, index).view(self.data.dtype)
+        row_scale = None if self.row_scale is None else self.row_scale.index_select(0, index)
+        return Scaled(data, row_scale, self.col_scale, self.bias)
+
+
+@dataclass(slots=True)
+class Weight:
+    """A linear layer. Pass it through `Ops.prepare_weight` once, before use."""
+
+    data: Tensor  # [out, in], the model's type or FP8
+    bias: Tensor | None = None
+    # FP8 only: float32 [out]. An input with no row scale (attention's output) has its fixed scale folded in here.
+    scale: Tensor | None = None
+
+
+@dataclass(slots=True)
+class Norm:
+    weight: Tensor
+    eps: float
+    centered: bool = False  # LayerNorm rather than RMSNorm
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    """What all layers of a model share."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    cache_type: CacheType = "auto"
+
+
+@dataclass(slots=True)
+class AttentionLayer:
+    """Everything that attention needs to know about one layer."""
+
+    shape: AttentionShape
+    scale: float  # multiplies q·k
+    window: int | None = None  # a token sees this many tokens, itself included
+    # float32 [positions, rotary_dim]: cosines, then sines. Element i turns with element i + rotary_dim / 2.
+    rope: Tensor | None = None
+    q_norm: Norm | None = None  # RMSNorm over each head, before RoPE
+    k_norm: Norm | None = None
+    # An FP8 cache holds k / k_scale and v / v_scale. An INT8 cache keeps its own scale for each token and head.
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    out_scale: float | None = None  # if set, the output is FP8 and holds out / out_scale
+
+
+@dataclass(slots=True)
+class Batch:
+    """The packed tokens of one step. Tensors are int32 and on the device.
+
+    Decodes (sequences with one token in this step) come first, so decode i owns token i. Chunks (sequences with
+    several tokens) follow. A CUDA graph replays one Batch object for many steps: the `max_` numbers and the tensors'
+    sizes are then upper bounds, and only `counts` tells how much of the per-sequence tensors is in use.
+    """
+
+    max_decodes: int
+    max_chunks: int
+    max_groups: int
+    counts: Tensor  # [3]: decodes, chunks, groups
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]; 0 for padding
+    slots: Tensor  # [tokens]: block * block_size + offset; -1 for padding
+
+    rows: Tensor  # [sequences]: each sequence's row of block_table
+    query_starts: Tensor  # [sequences + 1]: each sequence's first token
+    seq_lens: Tensor  # [sequences]: tokens in the cache once this step's are written
+    block_table: Tensor  # [rows, blocks]; entries past a sequence's end are stale
+
+    # A group is a run of decodes that start with the same blocks, which attention may read once for all of them.
+    # Ignoring groups gives the same result. A group never shares a member's last token.
+    groups: Tensor  # [groups, 3]: first decode, number of decodes, shared tokens (whole blocks)
+    shared_lens: Tensor  # [decodes]: the shared tokens of the decode's group, or 0
+
+    outputs: Tensor | None = None  # the tokens whose hidden states are wanted; None for all

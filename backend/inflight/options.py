@@ -1,0 +1,66 @@
+"""Every engine option. The templates, the command line, `LLM` and the options reference all read this."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from inflight.declare import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    engine_dir: str = option(help="The Hugging Face checkpoint: a folder or a hub name.")
+    tokenizer_dir: str | None = option(None, help="The tokenizer: a folder or a hub name. Default: the checkpoint's.")
+    load_format: Literal["safetensors", "random"] = option(
+        "safetensors", help="`random` makes up the weights from `config.json`, for benchmarks."
+    )
+    device: Literal["auto", "cuda", "cpu"] = option("auto", help="`auto` takes the GPU if there is one.")
+    gpu_device_ids: int = option(0, low=0, help="The GPU to use, counted among the visible ones.")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = option(
+        "auto",
+        help="Type of weights and activations. `auto` is float32 on a CPU; on a GPU it is the checkpoint's, "
+        "with bfloat16 in place of float32.",
+    )
+    quantization: Literal["auto", "fp8"] = option(
+        "auto", help="`fp8` quantizes weights at load and activations as they flow. `auto` follows the checkpoint."
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "int8"] = option(
+        "auto", help="Type of the KV cache. `auto` is the type of the activations."
+    )
+
+    max_seq_len: int | None = option(
+        None, low=2, help="Longest prompt plus output. Default: the model's limit, or what the KV cache holds if less."
+    )
+    max_batch_size: int | None = option(
+        None, low=1, high=16384, help="Most requests that run at once. Default: 2048 on a GPU, 64 on a CPU."
+    )
+    max_num_tokens: int | None = option(
+        None, low=1, high=2**20, help="Most tokens in one step. Default: 8192 on a GPU, 512 on a CPU."
+    )
+    max_queue_size: int = option(
+        0, low=0, help="Most requests that wait for their turn; one more gets an overload error. 0 means 65536."
+    )
+    batch_scheduler_policy: Literal["max_utilization", "guaranteed_no_evict"] = option(
+        "max_utilization",
+        help="`guaranteed_no_evict` starts a request only if it fits with all of its `max_tokens`. "
+        "`max_utilization` expects requests to end as early as recent ones did, and pauses the newest if they do not.",
+    )
+    enable_chunked_context: bool = option(
+        True, help="Spread a prompt over several steps. If false, prompts are limited to `max_num_tokens`."
+    )
+    enable_kv_cache_reuse: bool = option(True, help="Reuse the KV blocks of prompts that start alike.")
+    kv_cache_free_gpu_mem_fraction: float = option(
+        0.97,
+        low=0.001,
+        high=1,
+        help="The KV cache's share of the GPU memory that weights, activations and graphs leave.",
+    )
+    max_tokens_in_paged_kv_cache: int | None = option(
+        None, low=1, help="Most tokens in the KV cache. Default: no cap on a GPU; 2 GiB of them on a CPU."
+    )
+    max_attention_window_size: int | None = option(
+        None, low=1, help="A token attends to at most this many tokens, itself included. Default: the model's window."
+    )
+    cuda_graph_mode: bool = option(True, help="Replay small steps from CUDA graphs.")
+    profile_steps: str | None = option(
+        None, help="`FIRST-LAST`: profile these steps. The trace goes to the temporary folder, and the log names it."
+    )
