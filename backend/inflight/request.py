@@ -37,6 +37,10 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[tuple[int, ...], ...] = ()
 
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            msgspec.structs.force_setattr(self, "stop", (self.stop,))
+
     @property
     def greedy(self) -> bool:
         if self.temperature == 0 or self.top_k == 1 or (self.top_k == 0 and self.top_p == 0):
@@ -123,6 +127,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_seq_len: int
     max_batch_size: int
     max_num_tokens: int
+    max_queue_size: int
     tokens_per_block: int
     num_blocks: int
 
@@ -139,3 +144,4 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     cached_tokens: int
     generated_tokens: int
     preemptions: int
+    device_seconds: float  # from the start to the end of each step on the device; the rest of the time it idled

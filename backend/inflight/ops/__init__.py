@@ -8,7 +8,7 @@ from inflight.ops.interface import Ops
 def ops_for(device: torch.device, dtype: torch.dtype) -> Ops:
     """The fastest ops for a model of this type on this device."""
     if device.type == "cuda":
-        from inflight.ops.cuda import CudaOps
+        from inflight.ops.cuda.ops import CudaOps
 
         return CudaOps(device, dtype)
     from inflight.ops.reference import ReferenceOps

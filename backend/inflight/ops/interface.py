@@ -54,3 +54,19 @@ class Ops(Protocol):
 
     def activate(self, x: Scaled, function: Activation, gated: bool, quantize: bool) -> Scaled:
         """function(x), or function(left half) * right half if `gated`; as FP8 with row scales if `quantize`."""
+
+    def unpack(
+        self, batch: Batch, sequences: Tensor, decodes: int, tokens: Tensor, groups: Tensor, last: Tensor, block: int
+    ) -> None:
+        """Fills in the batch, whose block table is current, and pads it to its size.
+
+        `sequences` has a SequenceField in each column and `decodes` decodes at its top. `last` holds each row's last
+        sampled token, and `block` is the block size.
+        """
+
+    def sample(self, logits: Tensor, draws: Tensor, last: Tensor) -> Tensor:
+        """A token for each row of logits, as int32, also stored in `last`. `draws` has a DrawField in each column.
+
+        Rows of logits start on 16-byte borders. Top-k applies first, then top-p to what is left; tokens that
+        tie with the last one kept are kept too.
+        """

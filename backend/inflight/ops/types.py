@@ -1,6 +1,7 @@
 """The values that ops take and return."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Literal
 
 import torch
@@ -108,3 +109,29 @@ class Batch:
     shared_lens: Tensor  # [decodes]: the shared tokens of the decode's group, or 0
 
     outputs: Tensor | None = None  # the tokens whose hidden states are wanted; None for all
+
+
+class SequenceField(IntEnum):
+    """Columns of the int32 table that tells `Ops.unpack` about each sequence of a step."""
+
+    ROW = 0
+    QUERY_START = 1
+    POSITION = 2  # of its first token in this step
+    LENGTH = 3  # once this step's tokens are added
+    SOURCE = 4  # where its tokens start among those sent; negative for the token that its row sampled last
+    SHARED = 5
+
+
+class DrawField(IntEnum):
+    """Columns of the int32 table that tells `Ops.sample` about each row of logits. Floats are stored as their bits."""
+
+    ROW = 0
+    POSITION = 1  # of the new token
+    TEMPERATURE = 2  # 0 is greedy
+    TOP_K = 3  # 0 keeps all
+    TOP_P = 4  # 1 keeps all
+    SEED_LOW = 5
+    SEED_HIGH = 6
+
+
+NOT_FINITE = -1  # what `Ops.sample` gives for logits that hold NaN, or whose largest is infinite

@@ -1,1 +1,1 @@
-"""."""
+"""Holds the device's state and runs the scheduler's plans."""

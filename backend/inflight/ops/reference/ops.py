@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inflight.ops.reference.attention import ReferenceAttention
+from inflight.ops.reference.sampling import sample
+from inflight.ops.reference.unpack import unpack
 from inflight.ops.reference.values import dense, normalize, quantize_rows
 from inflight.ops.types import Activation, AttentionShape, Norm, Scaled, Weight
 
@@ -20,6 +22,9 @@ _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceOps:
+    unpack = staticmethod(unpack)
+    sample = staticmethod(sample)
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype

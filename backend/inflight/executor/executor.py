@@ -1,0 +1,85 @@
+"""The engine in this process: submit, stream, cancel and read statistics, from any thread."""
+
+import itertools
+import os
+import weakref
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from inflight.declare import parse
+from inflight.errors import RequestError
+from inflight.executor.engine import Engine
+from inflight.executor.handle import Handle
+from inflight.executor.worker import Worker
+from inflight.options import EngineOptions
+from inflight.request import EngineInfo, Request, SamplingParams, Stats
+from inflight_postprocessing import TextStream
+from inflight_preprocessing import encode
+
+Prompt = str | Sequence[int] | np.ndarray
+
+
+class Executor:
+    """`model` is a checkpoint's folder or hub name; the keywords are the engine's options."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: object) -> None:
+        self.options = parse(EngineOptions, {"engine_dir": model, **options})
+        engine = Engine(self.options)
+        self.info: EngineInfo = engine.info
+        self._tokenizer = engine.tokenizer
+        self._intake = engine.intake
+        self._ids = itertools.count()
+        self._worker = Worker(engine)
+        self._stop = weakref.finalize(self, self._worker.stop)
+
+    def submit(self, prompt: Prompt, params: SamplingParams | None = None, *, stream: bool = False) -> Handle:
+        """Queues text or token ids, or raises a RequestError. With `stream`, tokens reach the handle as they come."""
+        return self.start([self.prepare(prompt, params, stream=stream)])[0]
+
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams | None, *, stream: bool = False, add_special_tokens: bool = True
+    ) -> Request:
+        """The first half of `submit`: tokenizes and checks."""
+        try:
+            params = msgspec.convert(msgspec.structs.asdict(params or SamplingParams()), SamplingParams)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"bad sampling parameter: {error}") from None
+        if isinstance(prompt, str):
+            if self._tokenizer is None:
+                raise RequestError("the checkpoint has no tokenizer: set tokenizer_dir, or send token ids")
+            prompt = encode(self._tokenizer, [prompt], add_special_tokens)[0]
+        ids = np.asarray(prompt)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise RequestError("a prompt is a string or a flat list of token ids")
+        self._intake.check(ids, params)
+        return Request(next(self._ids), ids.astype(np.int32).tobytes(), params, stream)
+
+    def start(self, requests: Sequence[Request]) -> list[Handle]:
+        """The second half of `submit`: the requests reach the engine together."""
+        entries = [(request, self._handle(request)) for request in requests]
+        self._worker.submit(entries)
+        return [handle for _, handle in entries]
+
+    def stats(self) -> Stats:
+        return self._worker.stats
+
+    def close(self) -> None:
+        """Ends open requests with an EngineError, and gives the memory back."""
+        self._stop()
+
+    def __enter__(self) -> "Executor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _handle(self, request: Request) -> Handle:
+        prompt = np.frombuffer(request.prompt, np.int32)
+
+        def new_text() -> TextStream | None:
+            return self._tokenizer and TextStream(self._tokenizer, prompt.tolist(), request.params.stop)
+
+        return Handle(len(prompt), new_text, partial(self._worker.cancel, request.id))

@@ -1,0 +1,1 @@
+"""The ops on an NVIDIA GPU: our kernels, and cuBLASLt through torch for matrix products."""

@@ -1,0 +1,33 @@
+"""What the scheduler hands to the runner for one step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from inflight.scheduler.sequence import Sequence
+
+FROM_DEVICE = -1
+
+
+@dataclass(slots=True)
+class Plan:
+    """Decodes (sequences with one token in this step) come first, then chunks (those with several)."""
+
+    num_decodes: int
+    num_tokens: int
+
+    # One entry for each sequence.
+    rows: np.ndarray
+    positions: np.ndarray  # of its first token in this step
+    counts: np.ndarray
+    sources: np.ndarray  # where its tokens start in `tokens`; FROM_DEVICE for the token that its row sampled last
+    shared_lens: np.ndarray
+
+    tokens: np.ndarray
+    groups: np.ndarray  # [groups, 3]: first decode, number of decodes, shared tokens
+    table_cells: np.ndarray  # row * table width + column, of each entry of the block table that changed
+    table_blocks: np.ndarray  # its new value
+
+    sampled: np.ndarray  # the sequences that reach their last known token, and so yield a new one
+    tickets: np.ndarray  # of those sequences; a row whose ticket has changed since was released
+    admitted: list[Sequence]
