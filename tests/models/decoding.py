@@ -1,8 +1,11 @@
 """Drives a Decoder without the engine, and gives transformers' answer to the same question."""
 
+import json
+from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from inflight.models import load_model
 from inflight.ops.types import Batch
@@ -21,10 +24,10 @@ def random_tokens(lengths, vocab_size=300):
 class Driver:
     """Sequences in a cache whose blocks are shuffled."""
 
-    def __init__(self, model, sequences):
+    def __init__(self, model, sequences, room=0):
         self.model, self.sequences = model, sequences
         self.done = [0] * len(sequences)
-        width = -(-max(map(len, sequences)) // model.attention.block_size)
+        width = -(-max(room, *map(len, sequences)) // model.attention.block_size)
         blocks = width * len(sequences)
         self.table = torch.randperm(blocks, generator=torch.Generator().manual_seed(2)).view(-1, width).tolist()
         self.caches = [
@@ -96,3 +99,16 @@ def relative_error(found, expected):
     """Between logits, each less its row's mean, which no probability depends on."""
     found, expected = (x - x.mean(-1, keepdim=True) for x in (found, expected))
     return ((found - expected).norm() / expected.norm()).item()
+
+
+def edit_json(path, **changes):
+    """A value of ... removes its key."""
+    values = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
+
+
+@contextmanager
+def edited_tensors(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    yield tensors
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -57,7 +57,8 @@ class DecoderBuilder:
             # Either of a tied pair may be stored, or both. A stored head that differs is used, as in transformers.
             stored = [name for name in (names.embedding, head) if name and tensors.stored_type(f"{name}.weight")]
             copies = (tensors.read(f"{name}.weight", shape, "embedding") for name in stored)
-            if len(stored) < 2 or torch.equal(*copies):
+            alike = len({tensors.stored_type(f"{name}.weight") for name in stored}) == 1
+            if len(stored) < 2 or (alike and torch.equal(*copies)):
                 table = self._reader.table(stored[0] if stored else names.embedding, *shape)
                 return table, table
         return self._reader.table(names.embedding, *shape), self._reader.table(head or names.head[0], *shape)

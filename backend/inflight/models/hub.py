@@ -28,7 +28,7 @@ class _Logged(_Silent):
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if self.n and self.total:
-            logger.info("Downloading %s: %.0f of %.0f MB", self.desc, self.n / 1e6, self.total / 1e6)
+            logger.info("%s: %.0f%% of %.0f MB", self.desc, 100 * self.n / self.total, self.total / 1e6)
 
 
 class HubModel:

@@ -20,7 +20,7 @@ from inflight.models.weights import WeightReader
 from inflight.ops import ops_for
 from inflight.ops.interface import Ops
 from inflight.options import EngineOptions
-from inflight.quantization import fp8, schemes
+from inflight.quantization import schemes
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +46,7 @@ def load_model(options: EngineOptions, device: torch.device, ops: Ops | None = N
     )
     stored_fp8 = schemes.has_fp8_weights(checkpoint.config, checkpoint.read(MODELOPT_CONFIG))
     is_fp8 = stored_fp8 or options.quantization == "fp8"
-    if is_fp8:
-        fp8.check_device(device)
-    ops = ops or ops_for(device, _dtype(options, checkpoint.config, device))
+    ops = ops or ops_for(device, choose_dtype(options, checkpoint.config, device))
 
     tensors: Tensors
     if options.load_format == "random":
@@ -65,7 +63,7 @@ def load_model(options: EngineOptions, device: torch.device, ops: Ops | None = N
     return model
 
 
-def _dtype(options: EngineOptions, config: dict[str, Any], device: torch.device) -> torch.dtype:
+def choose_dtype(options: EngineOptions, config: dict[str, Any], device: torch.device) -> torch.dtype:
     if options.dtype != "auto":
         dtype: torch.dtype = getattr(torch, options.dtype)
         return dtype

@@ -30,9 +30,9 @@ class WeightReader:
 
     def table(self, module: str, rows: int, width: int) -> Tensor:
         """An embedding or a head, padded with zeros to a size that suits a matrix product."""
-        stored = self._read_plain(f"{module}.weight", (rows, width), "embedding")
+        data, scale = self._matrix(module, (rows, width), "embedding")
         table = self._empty((rows + -rows % _TABLE_ROWS, width), self._dtype)
-        table[:rows] = stored
+        table[:rows] = data if scale is None else fp8.dequantize(data, scale)
         table[rows:] = 0
         return table
 
@@ -53,7 +53,7 @@ class WeightReader:
         start = 0
         for module, size in zip(modules, sizes, strict=True):
             part = slice(start, start := start + size)
-            data, scale = self._matrix(module, size, inputs, role)
+            data, scale = self._matrix(module, (size, inputs), role, self._transposed)
             if weight.scale is None:
                 weight.data[part] = data if scale is None else fp8.dequantize(data, scale)
             elif scale is None:
@@ -73,14 +73,18 @@ class WeightReader:
             raise CheckpointError(f"Tensor {name} holds a scale that is negative or not finite")
         return scale
 
-    def _matrix(self, module: str, rows: int, inputs: int, role: Role) -> tuple[Tensor, Tensor | None]:
-        name, shape = f"{module}.weight", (inputs, rows) if self._transposed else (rows, inputs)
+    def _matrix(
+        self, module: str, shape: tuple[int, int], role: Role, transposed: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The matrix on the device, in its stored type, and if that is FP8, the scale of each row."""
+        name, rows = f"{module}.weight", shape[0]
+        shape = shape[::-1] if transposed else shape
         if self.tensors.stored_type(name) == _FP8_TYPE:
             data = self.tensors.read(name, shape, role).to(self._device)
             scale = self.scale(f"{module}.weight_scale", (1, rows)).expand(rows)
         else:
             data, scale = self._read_plain(name, shape, role), None
-        return data.T if self._transposed else data, scale
+        return data.T if transposed else data, scale
 
     def _read_plain(self, name: str, shape: tuple[int, ...] | None, role: Role) -> Tensor:
         kind = self.tensors.stored_type(name)

@@ -1,21 +1,11 @@
 """FP8 weights, with a scale for each output channel."""
 
-import torch
 from torch import Tensor
 
-from inflight.errors import OptionError
 from inflight.ops.reference.values import quantize_rows
 
 _ALIGNMENT = 16
 _SLAB_ELEMENTS = 2**24  # bounds the float32 copies that quantizing needs
-
-
-def check_device(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise OptionError(
-            f"FP8 weights need compute capability 8.9 or later, which {torch.cuda.get_device_name(device)} lacks. "
-            "Give a 16-bit checkpoint, and leave quantization at auto."
-        )
 
 
 def fits(rows: int, inputs: int) -> bool:
