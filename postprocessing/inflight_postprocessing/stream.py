@@ -17,6 +17,7 @@ class StreamState(NamedTuple):
     started: bool  # some text precedes the next token
     held: bytes  # the start of an incomplete character
     tail: str  # the end of the text so far, in which a stop string may have begun
+    stopped: bool
 
 
 class TextStream:
@@ -45,11 +46,11 @@ class TextStream:
 
     @property
     def state(self) -> StreamState:
-        return StreamState(self._started, self._held, self._tail)
+        return StreamState(self._started, self._held, self._tail, self.stopped)
 
     @state.setter
     def state(self, state: StreamState) -> None:
-        self._started, self._held, self._tail = state
+        self._started, self._held, self._tail, self.stopped = state
 
     def push(self, token_ids: Sequence[int]) -> str:
         """The text that these tokens add. The bytes of an incomplete character wait for the next call."""

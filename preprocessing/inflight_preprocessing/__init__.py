@@ -2,7 +2,7 @@
 
 from inflight_preprocessing.chat import render_chat
 from inflight_preprocessing.files import TokenizerError
-from inflight_preprocessing.tokenizer import encode, load_tokenizer
+from inflight_preprocessing.tokenizer import encode, load_tokenizer, named_token_id
 from inflight_preprocessing.words import pack_words, unpack_words
 
-__all__ = ["TokenizerError", "encode", "load_tokenizer", "pack_words", "render_chat", "unpack_words"]
+__all__ = ["TokenizerError", "encode", "load_tokenizer", "named_token_id", "pack_words", "render_chat", "unpack_words"]

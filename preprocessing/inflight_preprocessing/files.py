@@ -26,10 +26,15 @@ def tokenizer_folder(name_or_folder: str | os.PathLike[str]) -> Path:
 @functools.cache
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class NoBar(tqdm):  # these files are small, and a bar would clutter a server's log
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
 
     patterns = [*VOCABULARIES, *_SETTINGS, "merges.txt", "chat_template.jinja"]
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=NoBar))
     except Exception as error:  # the hub client's errors share no base class
         raise TokenizerError(f"the tokenizer {name!r} is not a folder, and the hub did not give it: {error}") from error
 

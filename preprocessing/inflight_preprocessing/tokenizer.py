@@ -29,17 +29,36 @@ def encode(tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool = Tr
     return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
 
 
+def named_token_id(name_or_folder: str | os.PathLike[str], tokenizer: Tokenizer, name: str) -> int | None:
+    """The id of the token that the tokenizer's settings call `name`, such as "eos_token"."""
+    token = _read_settings(tokenizer_folder(name_or_folder)).get(name)
+    return tokenizer.token_to_id(_content(token)) if token else None
+
+
 def _load_directly(folder: Path) -> Tokenizer:
     path = folder / "tokenizer.json"
     try:
         tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
-        path = folder / "tokenizer_config.json"
-        settings = json.loads(path.read_bytes()) if path.is_file() else {}
     except Exception as error:  # tokenizers raises a bare Exception
         raise TokenizerError(f"cannot read {path}: {error}") from error
+    settings = _read_settings(folder)
     _add_tokens(tokenizer, settings)
     _apply_class(tokenizer, settings)
     return tokenizer
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
+        try:
+            settings |= json.loads(path.read_bytes()) if path.is_file() else {}
+        except (OSError, TypeError, ValueError) as error:
+            raise TokenizerError(f"cannot read {path}: {error}") from error
+    return settings
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return token["content"] if isinstance(token, dict) else token
 
 
 def _add_tokens(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
@@ -55,7 +74,7 @@ def _add_tokens(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
         extra = settings.get(key) or []
         named += extra.values() if isinstance(extra, dict) else extra
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    contents = [token["content"] if isinstance(token, dict) else token for token in named if token]
+    contents = [_content(token) for token in named if token]
     tokenizer.add_special_tokens([content for content in contents if content not in added])
 
 

@@ -1,0 +1,66 @@
+"""What travels between the engine's process and its clients: msgpack messages in length-prefixed frames."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from inflight.request import Cancel, EngineInfo, Request, Stats, StepOutput
+
+SOCKET_NAME = "engine"
+READ_SIZE = 1 << 16
+
+
+class Start(msgspec.Struct):
+    """The owner's first message. The answer is Loaded or Failure."""
+
+    options: dict[str, Any]
+    stats_period: float
+
+
+class Loaded(msgspec.Struct):
+    info: EngineInfo
+    stats: Stats
+
+
+class Stop(msgspec.Struct):
+    """Exit once the open requests of every client have ended."""
+
+
+class Failure(msgspec.Struct):
+    """Why the engine's process is about to exit."""
+
+    error_class: str
+    message: str
+
+
+_TYPES: tuple[type, ...] = (Request, Cancel, StepOutput, Stats, Start, Loaded, Stop, Failure)
+_KINDS = {message_type: kind for kind, message_type in enumerate(_TYPES)}
+_DECODERS = [msgspec.msgpack.Decoder(message_type) for message_type in _TYPES]
+_HEADER = struct.Struct("=BI")
+
+
+def frame(message: object) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _HEADER.pack(_KINDS[type(message)], len(body)) + body
+
+
+class FrameReader:
+    """Collects a socket's bytes and gives back whole messages."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def __iter__(self) -> Iterator[Any]:
+        while len(self._buffer) >= _HEADER.size:
+            kind, length = _HEADER.unpack_from(self._buffer)
+            end = _HEADER.size + length
+            if len(self._buffer) < end:
+                return
+            message = _DECODERS[kind].decode(self._buffer[_HEADER.size : end])
+            del self._buffer[:end]
+            yield message

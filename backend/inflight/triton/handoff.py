@@ -1,0 +1,76 @@
+"""What `tensorrt_llm` and `postprocessing` tell each other inside the ensemble.
+
+Each response of `tensorrt_llm` carries a Handoff. Once `postprocessing` has sent the text of a stream's chunk, it
+answers with a Receipt over a private socket, and only then does the stream's next chunk leave. That one exchange
+keeps a stream in order over any number of instances, merges tokens when `postprocessing` is the bottleneck, lets it
+keep no state, and carries cancellation back, which Triton does not pass to a running step.
+"""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Callable
+
+import msgspec
+
+from inflight.triton import rendezvous
+from inflight_postprocessing import StreamState
+
+_SOCKET_NAME = "receipts"
+_LARGEST_RECEIPT = 4096
+
+
+class Handoff(msgspec.Struct, array_like=True):
+    key: int  # of the rendezvous folder
+    id: int  # the engine's id of the request, which is random
+    last: bool
+    check_cancelled: bool
+    stop: tuple[str, ...]
+    echoed: int  # how many of the response's ids repeat the prompt
+    context: list[int]  # the end of the prompt, in the first chunk
+    state: StreamState | None  # from the last receipt, in the other chunks
+
+
+class Receipt(msgspec.Struct, array_like=True):
+    id: int
+    cancelled: bool
+    state: StreamState
+
+
+class ReceiptListener:
+    """Calls `on_receipt` on its own thread."""
+
+    def __init__(self, key: int, on_receipt: Callable[[Receipt], None]) -> None:
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.bind(str(rendezvous.folder_of(key) / _SOCKET_NAME))
+        self._thread = threading.Thread(target=self._listen, args=(on_receipt,), daemon=True)
+        self._thread.start()
+
+    def _listen(self, on_receipt: Callable[[Receipt], None]) -> None:
+        decode = msgspec.msgpack.Decoder(Receipt).decode
+        while data := self._socket.recv(_LARGEST_RECEIPT):
+            with contextlib.suppress(msgspec.DecodeError):
+                on_receipt(decode(data))
+
+    def close(self) -> None:
+        with self._socket:
+            self._socket.shutdown(socket.SHUT_RDWR)
+            self._thread.join(timeout=1)
+
+
+class ReceiptSender:
+    def __init__(self) -> None:
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._addresses: dict[int, str] = {}
+
+    def send(self, key: int, receipt: Receipt) -> None:
+        """Does nothing if the key names no loaded model of this server."""
+        if key not in self._addresses:
+            folder = rendezvous.folder_of(key)
+            if not rendezvous.is_private(folder):
+                return
+            self._addresses[key] = str(folder / _SOCKET_NAME)
+        try:
+            self._socket.sendto(msgspec.msgpack.encode(receipt), self._addresses[key])
+        except OSError:
+            del self._addresses[key]

@@ -1,0 +1,91 @@
+"""What the four Python models share: their settings, tensors and errors."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from inflight import declare
+from inflight.errors import InflightError, OverloadError, RequestError
+from inflight.triton import template
+from inflight.triton.options import PARAMETERS, check_value
+from inflight_preprocessing import TokenizerError
+
+T = TypeVar("T")
+
+FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+
+logger = logging.getLogger("inflight")
+logging.basicConfig(format="%(name)s: %(message)s")
+
+_TRITONS_OWN = {"EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS"}
+
+
+class Settings:
+    """A model's configuration, from the arguments of `initialize`."""
+
+    def __init__(self, args: Mapping[str, str]) -> None:
+        config = json.loads(args["model_config"])
+        self.name = args["model_name"]
+        self.version = args["model_version"]
+        self.decoupled: bool = config.get("model_transaction_policy", {}).get("decoupled", False)
+        self.instances: int = sum(group["count"] for group in config["instance_group"])
+        parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+        self.values = template.filled_values({k: v for k, v in parameters.items() if k not in _TRITONS_OWN})
+        for name, value in self.values.items():
+            check_value(name, value)
+        self._repository = Path(args["model_repository"]).parent
+
+    def inherit(self, model: str, *groups: type) -> None:
+        """Takes the options that this model's configuration leaves unset from a model beside it, if that exists."""
+        path = self._repository / model / "config.pbtxt"
+        if path.is_file():
+            theirs = template.read_values(template.read_text(path))
+            for group in groups:
+                self.values = _subset(theirs, group) | self.values
+
+    def options(self, group: type[T]) -> T:
+        return declare.parse(group, _subset(self.values, group))
+
+    def report_unused(self, role: str, *inert: type) -> None:
+        used = {name for group in PARAMETERS[role] if group not in inert for name in declare.declared(group)}
+        if unused := sorted(self.values.keys() - used):
+            logger.warning("These keys of %s have no effect: %s", self.name, ", ".join(unused))
+
+
+def _subset(values: Mapping[str, str], group: type) -> dict[str, str]:
+    return {name: value for name, value in values.items() if name in declare.declared(group)}
+
+
+@contextlib.contextmanager
+def load_errors() -> Iterator[None]:
+    """Hands Triton the message of an error that the user can mend."""
+    try:
+        yield
+    except (InflightError, TokenizerError) as error:
+        raise pb_utils.TritonModelException(str(error)) from None
+
+
+def input_arrays(request: Any) -> dict[str, np.ndarray]:
+    """Views of Triton's shared memory, which must not outlive `execute`."""
+    return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+
+
+def text_tensor(name: str, texts: list[Any]) -> Any:
+    return pb_utils.Tensor(name, np.array(texts, dtype=object))
+
+
+def error_response(error: Exception) -> Any:
+    code = pb_utils.TritonError.INTERNAL
+    if isinstance(error, RequestError):
+        code = pb_utils.TritonError.INVALID_ARG
+    elif isinstance(error, OverloadError):
+        code = pb_utils.TritonError.UNAVAILABLE
+    elif not isinstance(error, InflightError):
+        logger.error("A request failed", exc_info=error)
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))
