@@ -1,8 +1,9 @@
 // What kernels that hold a stretch of one token's row in registers share.
-// Macros: T (the model's type), IN (the input's), QUANTIZE, WIDTH, THREADS, VEC elements an access, PIECES a thread.
+// Macros: DTYPE (the model's type), IN (the input's), QUANTIZE, WIDTH, THREADS, VEC elements an access, PIECES a thread.
 #pragma once
 #include "common.cuh"
 
+using T = DTYPE;
 #if QUANTIZE
 using Out = e4m3;
 #else

@@ -1,6 +1,8 @@
-// Greedy, temperature, top-k and top-p sampling without a sort. One block a row of logits of type T.
+// Greedy, temperature, top-k and top-p sampling without a sort. One block a row of logits of type DTYPE.
 // All sums that choose a cut-off are integers, so the same logits and seed always give the same token.
 #include "common.cuh"
+
+using T = DTYPE;
 
 constexpr int THREADS = 1024, VEC = 16 / sizeof(T);
 constexpr int BINS = 2 * THREADS, BIN_BITS = 11;

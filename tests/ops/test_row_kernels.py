@@ -1,0 +1,153 @@
+"""The norm, activation, linear and unpack launchers against the reference ops."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from inflight.ops import ops_for
+from inflight.ops.cuda.rows import activation_kernel, norm_kernel
+from inflight.ops.reference import ReferenceOps
+from inflight.ops.reference.values import dense, quantize_rows
+from inflight.ops.types import Norm, Scaled, Weight
+from inflight.runner.inputs import BatchShape, StepInputs
+
+CUDA = torch.device("cuda", 0)
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+ROUNDING = {F32: 1e-5, F16: 1e-3, BF16: 8e-3}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_kernels_compile(arch):
+    from inflight.kernels.kernel import Kernel
+
+    kernels = [
+        Kernel("unpack.cu", "unpack"),
+        Kernel("sample.cu", "sample", DTYPE=BF16),
+        norm_kernel(4096, BF16, BF16, False, True).kernel,
+        norm_kernel(100, F32, F32, True, False).kernel,
+        activation_kernel(14336, F16, BF16, "silu", True, True).kernel,
+        activation_kernel(3072, F16, F16, "gelu_tanh", False, False).kernel,
+    ]
+    for kernel in kernels:
+        assert kernel.name.encode() in kernel.compile(arch)
+
+
+@pytest.fixture
+def poisoned_memory():
+    """Whatever a launcher allocates starts as NaN."""
+    torch.manual_seed(0)
+    blocks = [torch.full((size,), 255, dtype=torch.uint8, device=CUDA) for size in [2**19] * 64 + [2**26]]
+    del blocks
+
+
+def both(dtype):
+    return ops_for(CUDA, dtype), ReferenceOps(CUDA, dtype)
+
+
+def random(*shape, dtype=F32):
+    return torch.randn(shape, device=CUDA).to(dtype)
+
+
+def product(tokens, width, dtype, scaled):
+    if not scaled:
+        return Scaled(random(tokens, width, dtype=dtype))
+    data = (random(tokens, width) * 1e5).to(F32 if dtype == F32 else BF16)
+    return Scaled(data, random(tokens).abs() * 1e-2, random(width).abs() * 1e-3, random(width, dtype=dtype))
+
+
+def assert_close(actual, expected, tolerance):
+    actual, expected = (dense(x) if isinstance(x, Scaled) else x.float() for x in (actual, expected))
+    assert ((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(
+    ("dtype", "width", "centered", "fp8"),
+    [
+        (BF16, 4096, False, False),
+        (BF16, 4096, False, True),
+        (F16, 3584, False, True),
+        (F16, 128, True, False),
+        (BF16, 18432, True, True),
+        (F32, 577, True, False),
+        (F32, 100, False, True),
+    ],
+)
+def test_add_norm(dtype, width, centered, fp8):
+    ops, reference = both(dtype)
+    norm = Norm(random(width, dtype=dtype), 1e-5, centered, random(width, dtype=dtype) if centered else None)
+    residual = random(37, width, dtype=dtype) + 0.5
+    expected = residual.clone()
+    for pending in (None, product(37, width, dtype, fp8)):
+        actual = ops.add_norm(residual, pending, norm, fp8)
+        assert_close(actual, reference.add_norm(expected, pending, norm, fp8), 0.02 if fp8 else ROUNDING[dtype])
+        assert_close(residual, expected, ROUNDING[dtype])
+    ops.add(residual, pending)
+    reference.add(expected, pending)
+    assert_close(residual, expected, ROUNDING[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(
+    ("dtype", "width", "function", "gated", "fp8"),
+    [
+        (BF16, 14336, "silu", True, False),
+        (BF16, 14336, "silu", True, True),
+        (F16, 18944, "silu", True, True),
+        (BF16, 53248, "silu", True, True),
+        (F16, 3072, "gelu_tanh", False, False),
+        (F32, 4099, "gelu", False, False),
+        (F32, 10, "gelu_tanh", True, False),
+        (BF16, 520, "relu", False, True),
+    ],
+)
+def test_activate(dtype, width, function, gated, fp8):
+    ops, reference = both(dtype)
+    x = product(19, width * (1 + gated), dtype, fp8)
+    expected = reference.activate(x, function, gated, fp8)
+    assert_close(ops.activate(x, function, gated, fp8), expected, 0.02 if fp8 else ROUNDING[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 37, 300])
+@pytest.mark.parametrize(("dtype", "fp8", "biased"), [(BF16, False, False), (F16, False, True), (F16, True, True)])
+def test_linear_onto(tokens, dtype, fp8, biased):
+    torch.manual_seed(0)
+    x, matrix = Scaled(random(tokens, 2064, dtype=dtype)), random(528, 2064, dtype=dtype) / 45
+    weight = Weight(matrix, random(528, dtype=dtype) if biased else None)
+    if fp8:
+        x, packed = quantize_rows(x.data), quantize_rows(matrix)
+        weight = Weight(packed.data, weight.bias, packed.row_scale)
+    start, results = random(tokens, 528, dtype=dtype), []
+    for ops in both(dtype):
+        results.append(start.clone())
+        if pending := ops.linear_onto(results[-1], x, ops.prepare_weight(weight)):
+            ops.add(results[-1], pending)
+    assert_close(*results, ROUNDING[BF16 if fp8 else dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("decodes", "chunks"), [(1, 0), (0, 1), (203, 0), (17, 9)])
+def test_unpack(decodes, chunks):
+    rng, size = np.random.default_rng(decodes), decodes + chunks
+    counts = np.concatenate([np.ones(decodes, int), rng.integers(2, 90, chunks)])
+    starts, positions = counts.cumsum() - counts, rng.integers(0, 200, size)
+    sources = np.where((counts == 1) & (rng.random(size) < 0.8), -1, starts)
+    table = np.stack([rng.permutation(256)[:size], starts, positions, positions + counts, sources, positions // 2], 1)
+    given = [table, rng.integers(0, 999, counts.sum()), rng.integers(0, 9, (decodes // 8, 3)), rng.permutation(256)]
+    sequences, tokens, groups, last, blocks = (
+        torch.tensor(array, dtype=torch.int32, device=CUDA) for array in [*given, rng.permutation(2560)]
+    )
+    batches = []
+    for ops in both(BF16):
+        batch = StepInputs(ops, 32, 256, 1024, 10).batch(BatchShape(counts.sum() + 5, decodes, chunks, len(groups)))
+        batch.block_table.view(-1).copy_(blocks)
+        for tensor in (batch.token_ids, batch.positions, batch.slots):
+            tensor.fill_(12345)
+        ops.unpack(batch, sequences, decodes, tokens, groups, last, 32)
+        batches.append(dataclasses.asdict(batch))
+    torch.testing.assert_close(*batches)
