@@ -19,7 +19,7 @@ class CudaOps:
         self.device = device
         self.dtype = dtype
         self.unpack_kernel = Kernel("unpack.cu", "unpack")
-        self.sample_kernel = Kernel("sample.cu", "sample", T=dtype)
+        self.sample_kernel = Kernel("sample.cu", "sample", DTYPE=dtype)
         self._one = torch.ones((), device=device)
         # The type of an FP8 product before its scales, which float16 could not hold.
         self._unscaled = torch.float32 if dtype == torch.float32 else torch.bfloat16

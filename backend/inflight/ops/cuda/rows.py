@@ -37,7 +37,7 @@ def _row_kernel(
 @functools.cache
 def norm_kernel(width: int, dtype: torch.dtype, pending: torch.dtype, centered: bool, quantize: bool) -> RowKernel:
     return _row_kernel(
-        "norm.cu", "add_norm", width, 256, 2, True, T=dtype, IN=pending, CENTERED=centered, QUANTIZE=quantize
+        "norm.cu", "add_norm", width, 256, 2, True, DTYPE=dtype, IN=pending, CENTERED=centered, QUANTIZE=quantize
     )
 
 
@@ -45,5 +45,5 @@ def norm_kernel(width: int, dtype: torch.dtype, pending: torch.dtype, centered: 
 def activation_kernel(
     width: int, dtype: torch.dtype, given: torch.dtype, function: Activation, gated: bool, quantize: bool
 ) -> RowKernel:
-    defines = {"T": dtype, "IN": given, "FUNCTION": function, "GATED": gated, "QUANTIZE": quantize}
+    defines = {"DTYPE": dtype, "IN": given, "FUNCTION": function, "GATED": gated, "QUANTIZE": quantize}
     return _row_kernel("activation.cu", "activate", width, 256, 4 if quantize else 2, quantize, **defines)
