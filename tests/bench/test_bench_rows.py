@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from inflight.bench.case import Workload
 from inflight.bench.clients import divide
@@ -97,9 +98,7 @@ def test_a_shape_has_its_models_number_of_parameters(name, parameters):
 
 
 def test_a_shapes_tokenizer_fills_the_vocabulary_with_whole_characters(tmp_path):
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(write_shape("qwen2.5-7b", tmp_path)).backend_tokenizer
+    tokenizer = Tokenizer.from_file(str(write_shape("qwen2.5-7b", tmp_path) / "tokenizer.json"))
     texts = tokenizer.decode_batch([[token] for token in range(152064)])
     assert len(set(texts)) == tokenizer.get_vocab_size() == 152064
     assert all(text and text.isascii() for text in texts)
