@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from inflight.kernels.kernel import Kernel
 from inflight.ops import ops_for
+from inflight.ops.cuda.gemm import gemm_kernel
 from inflight.ops.cuda.rows import activation_kernel, norm_kernel
 from inflight.ops.reference import ReferenceOps
 from inflight.ops.reference.values import dense, quantize_rows
-from inflight.ops.types import Norm, Scaled, Weight
+from inflight.ops.types import FP8, Norm, Scaled, Weight
 from inflight.runner.inputs import BatchShape, StepInputs
 
 CUDA = torch.device("cuda", 0)
@@ -20,8 +22,6 @@ ROUNDING = {F32: 1e-5, F16: 1e-3, BF16: 8e-3}
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_kernels_compile(arch):
-    from inflight.kernels.kernel import Kernel
-
     kernels = [
         Kernel("unpack.cu", "unpack"),
         Kernel("sample.cu", "sample", DTYPE=BF16),
@@ -30,6 +30,8 @@ def test_kernels_compile(arch):
         activation_kernel(14336, F16, BF16, "silu", True, True).kernel,
         activation_kernel(3072, F16, F16, "gelu_tanh", False, False).kernel,
     ]
+    if arch == "sm_90a":
+        kernels += [gemm_kernel(BF16, BF16, 4096, 14336, "silu"), gemm_kernel(F16, FP8, 4096, 4096, None)]
     for kernel in kernels:
         assert kernel.name.encode() in kernel.compile(arch)
 
@@ -112,22 +114,44 @@ def test_activate(dtype, width, function, gated, fp8):
     assert_close(ops.activate(x, function, gated, fp8), expected, 0.02 if fp8 else ROUNDING[dtype])
 
 
+def operands(tokens, depth, width, dtype, fp8, biased=False):
+    x, matrix = Scaled(random(tokens, depth, dtype=dtype)), random(width, depth, dtype=dtype) / depth**0.5
+    weight = Weight(matrix * (random(width, 1, dtype=dtype) / 4 + 1), random(width, dtype=dtype) if biased else None)
+    if not fp8:
+        return x, weight
+    packed = quantize_rows(weight.data)
+    return quantize_rows(x.data), Weight(packed.data, weight.bias, packed.row_scale)
+
+
+@pytest.fixture(params=["cublas", "fused"])
+def either_gemm(request, monkeypatch):
+    monkeypatch.setattr("inflight.ops.cuda.gemm.FusedGemm.min_fill", 0 if request.param == "fused" else 2)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 37, 300])
-@pytest.mark.parametrize(("dtype", "fp8", "biased"), [(BF16, False, False), (F16, False, True), (F16, True, True)])
+@pytest.mark.usefixtures("poisoned_memory", "either_gemm")
+@pytest.mark.parametrize("tokens", [1, 300, 2311])
+@pytest.mark.parametrize(
+    ("dtype", "fp8", "biased"), [(BF16, False, False), (BF16, True, False), (F16, True, False), (F16, True, True)]
+)
 def test_linear_onto(tokens, dtype, fp8, biased):
-    torch.manual_seed(0)
-    x, matrix = Scaled(random(tokens, 2064, dtype=dtype)), random(528, 2064, dtype=dtype) / 45
-    weight = Weight(matrix, random(528, dtype=dtype) if biased else None)
-    if fp8:
-        x, packed = quantize_rows(x.data), quantize_rows(matrix)
-        weight = Weight(packed.data, weight.bias, packed.row_scale)
-    start, results = random(tokens, 528, dtype=dtype), []
+    x, weight = operands(tokens, 1040, 2304, dtype, fp8, biased)
+    start, results = random(tokens + 1, 2304, dtype=dtype), []
     for ops in both(dtype):
         results.append(start.clone())
-        if pending := ops.linear_onto(results[-1], x, ops.prepare_weight(weight)):
-            ops.add(results[-1], pending)
-    assert_close(*results, ROUNDING[BF16 if fp8 else dtype])
+        if pending := ops.linear_onto(results[-1][:tokens], x, ops.prepare_weight(weight)):
+            ops.add(results[-1][:tokens], pending)
+    assert_close(*results, ROUNDING[BF16])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("poisoned_memory", "either_gemm")
+@pytest.mark.parametrize("tokens", [1, 300, 2311])
+@pytest.mark.parametrize(("dtype", "fp8"), [(BF16, False), (F16, False), (BF16, True)])
+def test_linear_activate(tokens, dtype, fp8):
+    x, weight = operands(tokens, 1040, 2304, dtype, fp8)
+    results = [ops.linear_activate(x, ops.prepare_weight(weight), "silu", True, fp8) for ops in both(dtype)]
+    assert_close(*results, 0.04 if fp8 else ROUNDING[dtype])
 
 
 @pytest.mark.gpu

@@ -1,12 +1,6 @@
 // The MLP's activation FUNCTION, times the row's right half if GATED, and FP8 quantization, in one pass.
+#include "functions.cuh"
 #include "rows.cuh"
-
-INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2E * x)); }
-
-INLINE float silu(float x) { return x * sigmoid(x); }
-INLINE float relu(float x) { return x < 0.0f ? 0.0f : x; }
-INLINE float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
-INLINE float gelu_tanh(float x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 activate(const IN* data, const float* row_scales, const float* col_scale, const T* bias, Out* out, float* out_scales) {

@@ -18,7 +18,7 @@ C_TYPES = {
     torch.int8: "i8",
 }
 
-Argument = torch.Tensor | int | float | np.generic | None
+Argument = torch.Tensor | int | float | np.generic | np.ndarray | None
 
 
 class _Stream(NamedTuple):
@@ -57,17 +57,17 @@ class Kernel:
         return loaded
 
     def __call__(self, grid: int | tuple[int, ...], threads: int, *arguments: Argument) -> None:
-        """Tensors go as pointers, None as a null pointer, ints as int, floats as float, NumPy scalars as they are."""
+        """Tensors go as pointers, None as a null pointer, ints as int, floats as float, NumPy values as they are."""
         stream = _Stream(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
         blocks = grid if isinstance(grid, tuple) else (grid,)
         self._function(blocks, (threads,), tuple(map(_convert, arguments)), self.shared_bytes, stream)
 
 
-def _convert(argument: Argument) -> np.generic | int:
+def _convert(argument: Argument) -> np.generic | np.ndarray | int:
     if isinstance(argument, torch.Tensor):
         return argument.data_ptr()  # CuPy passes a Python int as 64 bits
     if argument is None:
         return 0
-    if isinstance(argument, np.generic):
+    if isinstance(argument, np.generic | np.ndarray):
         return argument
     return np.int32(argument) if isinstance(argument, int) else np.float32(argument)

@@ -64,7 +64,7 @@ class Decoder:
                 ops.add(residual, pending)
         else:
             x = ops.add_norm(residual, ops.linear_onto(residual, attended, layer.output), layer.mlp_norm, quantize)
-        x = ops.activate(ops.linear(x, layer.up), config.activation, config.gated, layer.down.scale is not None)
+        x = ops.linear_activate(x, layer.up, config.activation, config.gated, layer.down.scale is not None)
         return ops.linear_onto(residual, x, layer.down)
 
     def logits(self, hidden: Tensor) -> Tensor:

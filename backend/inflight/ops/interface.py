@@ -52,6 +52,9 @@ class Ops(Protocol):
     def add_norm(self, residual: Tensor, pending: Scaled | None, norm: Norm, quantize: bool) -> Scaled:
         """residual += pending; returns the norm of that, as FP8 with a scale for each row if `quantize`."""
 
+    def linear_activate(self, x: Scaled, weight: Weight, function: Activation, gated: bool, quantize: bool) -> Scaled:
+        """`activate` of `linear`."""
+
     def activate(self, x: Scaled, function: Activation, gated: bool, quantize: bool) -> Scaled:
         """function(x), or function(left half) * right half if `gated`; as FP8 with row scales if `quantize`."""
 

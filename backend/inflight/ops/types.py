@@ -10,7 +10,7 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu"]
 CacheType = Literal["auto", "fp8", "int8"]
 
 

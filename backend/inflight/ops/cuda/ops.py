@@ -7,6 +7,7 @@ from torch import Tensor
 from inflight.errors import OptionError
 from inflight.kernels.kernel import Kernel
 from inflight.ops.cuda.attention import CudaAttention
+from inflight.ops.cuda.gemm import FusedGemm
 from inflight.ops.cuda.rows import activation_kernel, norm_kernel
 from inflight.ops.types import FP8, Activation, AttentionShape, Batch, Norm, Scaled, Weight
 
@@ -20,6 +21,7 @@ class CudaOps:
         self.dtype = dtype
         self.unpack_kernel = Kernel("unpack.cu", "unpack")
         self.sample_kernel = Kernel("sample.cu", "sample", DTYPE=dtype)
+        self.gemm = FusedGemm(device, dtype)
         self._one = torch.ones((), device=device)
         # The type of an FP8 product before its scales, which float16 could not hold.
         self._unscaled = torch.float32 if dtype == torch.float32 else torch.bfloat16
@@ -42,6 +44,9 @@ class CudaOps:
         return Scaled(product, x.row_scale, weight.scale, weight.bias)
 
     def linear_onto(self, residual: Tensor, x: Scaled, weight: Weight) -> Scaled | None:
+        if weight.scale is not None and self.gemm.pays(x, weight):
+            self.gemm.add_onto(residual, x, weight)
+            return None
         if weight.scale is not None or weight.bias is not None:
             return self.linear(x, weight)
         residual.addmm_(x.data, weight.data.T)
@@ -58,6 +63,12 @@ class CudaOps:
         out = self._output(tokens, width, quantize)
         kernel(tokens, threads, residual, *_parts(pending), norm.weight, norm.bias, norm.eps, out.data, out.row_scale)
         return out
+
+    def linear_activate(self, x: Scaled, weight: Weight, function: Activation, gated: bool, quantize: bool) -> Scaled:
+        if not (gated and self.gemm.pays(x, weight)):
+            return self.activate(self.linear(x, weight), function, gated, quantize)
+        product = Scaled(self.gemm.gated(x, weight, function))
+        return self.activate(product, "identity", False, True) if quantize else product
 
     def activate(self, x: Scaled, function: Activation, gated: bool, quantize: bool) -> Scaled:
         tokens, width = len(x.data), x.data.shape[1] // (2 if gated else 1)

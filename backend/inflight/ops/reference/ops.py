@@ -14,6 +14,7 @@ from inflight.ops.reference.values import dense, normalize, quantize_rows
 from inflight.ops.types import Activation, AttentionShape, Norm, Scaled, Weight
 
 _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "identity": torch.clone,
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -50,6 +51,9 @@ class ReferenceOps:
         if pending is not None:
             self.add(residual, pending)
         return self._finish(normalize(residual, norm), quantize)
+
+    def linear_activate(self, x: Scaled, weight: Weight, function: Activation, gated: bool, quantize: bool) -> Scaled:
+        return self.activate(self.linear(x, weight), function, gated, quantize)
 
     def activate(self, x: Scaled, function: Activation, gated: bool, quantize: bool) -> Scaled:
         value = dense(x)
