@@ -49,7 +49,7 @@ class EngineOptions:
     )
     enable_kv_cache_reuse: bool = option(True, help="Reuse the KV blocks of prompts that start alike.")
     kv_cache_free_gpu_mem_fraction: float = option(
-        0.98,
+        0.99,
         low=0.001,
         high=1,
         help="The KV cache's share of the GPU memory that weights, activations and graphs leave.",

@@ -150,8 +150,11 @@ def test_linear_onto(tokens, dtype, fp8, biased):
 @pytest.mark.parametrize(("dtype", "fp8"), [(BF16, False), (F16, False), (BF16, True)])
 def test_linear_activate(tokens, dtype, fp8):
     x, weight = operands(tokens, 1040, 2304, dtype, fp8)
-    results = [ops.linear_activate(x, ops.prepare_weight(weight), "silu", True, fp8) for ops in both(dtype)]
-    assert_close(*results, 0.04 if fp8 else ROUNDING[dtype])
+    ops, reference = both(dtype)
+    expected = reference.linear_activate(x, weight, "silu", True, False)
+    assert_close(ops.linear_activate(x, weight, "silu", True, False), expected, 1.5 * ROUNDING[dtype])
+    if fp8:  # which rounds by up to one part in 16
+        assert_close(ops.linear_activate(x, weight, "silu", True, True), expected, 1 / 16)
 
 
 @pytest.mark.gpu

@@ -46,6 +46,7 @@ class Engine:
         self.overlap = device.type == "cuda"
         self._in_flight: tuple[Plan, Readback] | None = None
         self._device_seconds = 0.0
+        gc.freeze()  # a full collection over all that torch has loaded would stall a step for 100 ms
 
     @property
     def busy(self) -> bool:
@@ -104,6 +105,7 @@ class Engine:
         if self._in_flight is not None:
             self._in_flight[1].wait()
         del self._runner
+        gc.unfreeze()
         gc.collect()
         torch.cuda.empty_cache()
 

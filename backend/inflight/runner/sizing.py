@@ -22,7 +22,7 @@ _DEFAULT_LIMITS = {"cuda": (2048, 8192), "cpu": (64, 512)}  # max_batch_size, ma
 _DEFAULT_QUEUE = 65536
 _CPU_CACHE_BYTES = 2 * GIB
 _MAX_BLOCKS = 2**20
-_HEADROOM = 256 * MIB  # for kernels that load late, and for gaps between allocations
+_HEADROOM = 512 * MIB  # for kernels that load late, and for gaps between allocations
 _GRAPH_BYTES_PER_LAYER = 128 * 1024  # the driver's own memory for a graph
 
 
