@@ -54,7 +54,7 @@ def tensor_cells(field: Field) -> tuple[str, str, str]:
 
 def tables() -> dict[str, str]:
     header = ("Text models", "`tensorrt_llm`", "Type")
-    inert = options.options_of(options.InertOptions)
+    inert = options.options_of(options.InertOptions, options.InertPostprocessingOptions)
     return {
         "engine": option_table(EngineOptions),
         "structure": option_table(options.StructureOptions),

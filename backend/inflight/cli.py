@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from inflight.bench.command import bench
-from inflight.errors import InflightError, OptionError
+from inflight.bench.rows import key_values
+from inflight.errors import InflightError
 from inflight.triton.foreground import run_in_foreground
 from inflight.triton.launcher import LOOPBACK, Address, running_server
 from inflight.triton.repository import read_values_file, write_repository
@@ -28,13 +29,7 @@ Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port."
 
 
 def _values(settings: list[str] | None, file: Path | None) -> dict[str, object]:
-    values = read_values_file(file) if file else {}
-    for setting in settings or ():
-        name, equals, value = setting.partition("=")
-        if not equals:
-            raise OptionError(f"--set takes KEY=VALUE, not {setting!r}")
-        values[name.strip()] = value
-    return values
+    return {**(read_values_file(file) if file else {}), **key_values(settings or ())}
 
 
 @app.command()

@@ -27,9 +27,7 @@ def repository_files() -> dict[str, str]:
     configs = {
         PREPROCESSING: _python_model(PREPROCESSING, pre_inputs, fields.PRE_OUTPUTS, "${preprocessing_instance_count}"),
         CORE: _python_model(CORE, fields.tensors(fields.CORE_FIELDS), fields.CORE_OUTPUTS, "1", _DECOUPLED),
-        POSTPROCESSING: _python_model(
-            POSTPROCESSING, fields.POST_INPUTS, fields.POST_OUTPUTS, "${postprocessing_instance_count}"
-        ),
+        POSTPROCESSING: _python_model(POSTPROCESSING, fields.POST_INPUTS, fields.POST_OUTPUTS, "1"),
         BLS: _python_model(BLS, text_inputs, fields.TEXT_OUTPUTS, "${bls_instance_count}", _DECOUPLED),
         ENSEMBLE: _model(ENSEMBLE, 'platform: "ensemble"', text_inputs, fields.TEXT_OUTPUTS, _steps()),
     }
@@ -73,12 +71,13 @@ def _steps() -> str:
         _step(
             CORE,
             {name: f"_{name}" for name in fields.PRE_TO_CORE.values()} | core_inputs,
-            {name: f"_{name}" for name in fields.CORE_TO_POST} | {t.name: t.name for t in fields.SUMMARY_OUTPUTS},
+            {name: f"_{name}" for name in fields.CORE_TO_POST},
         ),
         _step(
             POSTPROCESSING,
             {post_input: f"_{name}" for name, post_input in fields.CORE_TO_POST.items()},
-            {"OUTPUT": "text_output"},
+            # Every output comes from here, since Triton skips a step whose outputs the client does not ask for.
+            {"OUTPUT": "text_output"} | {name: name for name in fields.Summary._fields},
         ),
     ]
     return "ensemble_scheduling {\n" + "".join(steps) + "}\n"

@@ -123,11 +123,17 @@ TEXT_FIELDS = {field.text: field for field in FIELDS if field.text}
 CORE_FIELDS = {field.core_name: field for field in FIELDS if field.core_name}
 PRE_FIELDS = {field.pre: field for field in FIELDS if field.pre}
 
-# Every response of the three entry models holds these.
-SUMMARY_OUTPUTS = (
-    Tensor("finish_reason", "STRING"),
-    Tensor("num_input_tokens", "INT32"),
-    Tensor("num_output_tokens", "INT32"),
+
+class Summary(NamedTuple):
+    """The outputs that every response of the three entry models holds."""
+
+    finish_reason: str  # empty until the last response
+    num_input_tokens: int
+    num_output_tokens: int  # in this response
+
+
+SUMMARY_OUTPUTS = tuple(
+    Tensor(name, "STRING" if kind is str else "INT32") for name, kind in Summary.__annotations__.items()
 )
 TEXT_OUTPUTS = (Tensor("text_output", "STRING", _ANY), *SUMMARY_OUTPUTS)
 CORE_OUTPUTS = (
@@ -160,7 +166,7 @@ POST_INPUTS = (
     Tensor("SEQUENCE_LENGTH", "INT32", _ANY),
     Tensor("HANDOFF", "UINT8", _ANY),
 )
-POST_OUTPUTS = (Tensor("OUTPUT", "STRING", _ANY),)
+POST_OUTPUTS = (Tensor("OUTPUT", "STRING", _ANY), *SUMMARY_OUTPUTS)
 
 # The ensemble's inner tensors: one model's output, and the next one's input.
 PRE_TO_CORE = {"INPUT_ID": "input_ids", "REQUEST_INPUT_LEN": "input_lengths", "POSTPROCESS": "postprocess"}

@@ -1,9 +1,9 @@
 """What `tensorrt_llm` and `postprocessing` tell each other inside the ensemble.
 
-Each response of `tensorrt_llm` carries a Handoff. Once `postprocessing` has sent the text of a stream's chunk, it
-answers with a Receipt over a private socket, and only then does the stream's next chunk leave. That one exchange
-keeps a stream in order over any number of instances, merges tokens when `postprocessing` is the bottleneck, lets it
-keep no state, and carries cancellation back, which Triton does not pass to a running step.
+Each response of `tensorrt_llm` carries a Handoff. Once `postprocessing` has decoded a stream's chunk, it answers with a
+Receipt over a private socket, and only then does the stream's next chunk leave. That one exchange merges tokens when
+`postprocessing` is the bottleneck, lets it keep no state, and carries cancellation back, which Triton does not pass
+to a running step.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from collections.abc import Callable
 import msgspec
 
 from inflight.triton import rendezvous
+from inflight.triton.fields import Summary
 from inflight_postprocessing import StreamState
 
 _SOCKET_NAME = "receipts"
@@ -23,7 +24,7 @@ _LARGEST_RECEIPT = 4096
 class Handoff(msgspec.Struct, array_like=True):
     key: int  # of the rendezvous folder
     id: int  # the engine's id of the request, which is random
-    last: bool
+    summary: Summary
     check_cancelled: bool
     stop: tuple[str, ...]
     echoed: int  # how many of the response's ids repeat the prompt

@@ -21,6 +21,8 @@ Inputs = Mapping[str, np.ndarray]
 def check_parameters(parameters: str, inputs: Inputs, known: Collection[str]) -> None:
     """HTTP `generate` passes a key that names no input as a parameter, so a misspelt input would go unnoticed."""
     for name in json.loads(parameters or "{}"):
+        if name.startswith("triton_"):
+            continue
         for close in difflib.get_close_matches(name, known, n=1, cutoff=0.8):
             if close not in inputs:
                 raise RequestError(f"{name!r} is not an input; did you mean {close!r}?")

@@ -20,7 +20,6 @@ class StructureOptions:
     )
     decoupled_mode: bool = option(False, help="Allows streaming, and rules out Triton's plain `infer` calls.")
     preprocessing_instance_count: int = option(1, low=1, high=256, help="Processes that tokenize for `ensemble`.")
-    postprocessing_instance_count: int = option(1, low=1, high=256, help="Processes that decode for `ensemble`.")
     bls_instance_count: int = option(
         1, low=1, high=256, help="Processes of `tensorrt_llm_bls`. Each serves any number of requests at once."
     )
@@ -109,6 +108,13 @@ class InertOptions:
     xgrammar_tokenizer_info_path: str | None = option(None, help=_NO_GUIDE)
 
 
+@dataclass(frozen=True, kw_only=True)
+class InertPostprocessingOptions:
+    postprocessing_instance_count: int | None = option(
+        None, low=1, help="One instance always runs, because Triton keeps a stream in order only then."
+    )
+
+
 # Keys of tensorrtllm_backend that switch on a feature which inflight lacks, each with the value that leaves it off.
 UNSUPPORTED = dict.fromkeys(
     (
@@ -139,7 +145,7 @@ UNSUPPORTED = dict.fromkeys(
 PARAMETERS: dict[str, tuple[type, ...]] = {
     PREPROCESSING: (TokenizerOptions, PromptOptions),
     CORE: (EngineOptions, ResponseOptions, MetricsOptions, InertOptions),
-    POSTPROCESSING: (TokenizerOptions, TextOptions),
+    POSTPROCESSING: (TokenizerOptions, TextOptions, InertPostprocessingOptions),
     ENSEMBLE: (),
     BLS: (BlsOptions, TokenizerOptions, PromptOptions, TextOptions, ResponseOptions),
 }

@@ -23,6 +23,7 @@ FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 logger = logging.getLogger("inflight")
 logging.basicConfig(format="%(name)s: %(message)s")
 
+_MOST_SCALARS = 1024
 _TRITONS_OWN = {"EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS"}
 
 
@@ -76,8 +77,26 @@ def input_arrays(request: Any) -> dict[str, np.ndarray]:
     return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
 
 
-def text_tensor(name: str, texts: list[Any]) -> Any:
-    return pb_utils.Tensor(name, np.array(texts, dtype=object))
+def text_tensor(name: str, texts: list[str]) -> Any:
+    return pb_utils.Tensor(name, np.array([text.encode() for text in texts], dtype=object))
+
+
+class Scalars:
+    """Makes outputs of one value each. A tensor that is sent again needs no second copy into shared memory."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[tuple[str, int | str], Any] = {}
+
+    def tensor(self, name: str, value: int | str) -> Any:
+        if (name, value) not in self._tensors:
+            if len(self._tensors) >= _MOST_SCALARS:
+                self.clear()
+            dtype = object if isinstance(value, str) else np.int32
+            self._tensors[name, value] = pb_utils.Tensor(name, np.array([[value]], dtype))
+        return self._tensors[name, value]
+
+    def clear(self) -> None:
+        self._tensors.clear()
 
 
 def error_response(error: Exception) -> Any:

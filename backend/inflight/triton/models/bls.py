@@ -10,7 +10,7 @@ from inflight.errors import EngineError
 from inflight.executor.client import EngineClient
 from inflight.request import Request
 from inflight.triton import inputs, rendezvous
-from inflight.triton.fields import TEXT_FIELDS
+from inflight.triton.fields import TEXT_FIELDS, Summary
 from inflight.triton.models.base import Settings, load_errors, text_tensor
 from inflight.triton.models.generating import GeneratingModel, TritonReply
 from inflight.triton.options import (
@@ -35,11 +35,11 @@ class TextReply(TritonReply):
         self._accumulate = model.bls_options.accumulate_tokens
         self._prefix = decode(tokenizer, self.prompt.tolist(), skip) if self.echo else ""
 
-    def outputs(self, tokens: list[int], last: bool) -> list[Any]:
-        text = self._prefix + self._stream.push(tokens) + (self._stream.flush() if last else "")
+    def outputs(self, tokens: list[int], summary: Summary) -> list[Any]:
+        text = self._prefix + self._stream.push(tokens) + (self._stream.flush() if summary.finish_reason else "")
         if self._accumulate:
             self._prefix = text
-        return [text_tensor("text_output", [text.encode()])]
+        return [text_tensor("text_output", [text])]
 
 
 class TritonPythonModel(GeneratingModel):

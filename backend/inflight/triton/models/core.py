@@ -15,7 +15,7 @@ from inflight.executor.client import EngineProcess
 from inflight.options import EngineOptions
 from inflight.request import Request
 from inflight.triton import inputs, rendezvous
-from inflight.triton.fields import CORE_FIELDS
+from inflight.triton.fields import CORE_FIELDS, Summary
 from inflight.triton.handoff import Handoff, Receipt, ReceiptListener
 from inflight.triton.models.base import FINAL, Settings, load_errors
 from inflight.triton.models.generating import GeneratingModel, TritonReply
@@ -29,9 +29,9 @@ class IdsReply(TritonReply):
         super().__init__(triton_request, request, echo)
         self.name = triton_request.request_id()
 
-    def outputs(self, tokens: list[int], last: bool) -> list[Any]:
+    def outputs(self, tokens: list[int], summary: Summary) -> list[Any]:
         ids = np.array([[self.prompt.tolist() + tokens if self.echo else tokens]], np.int32)
-        return [pb_utils.Tensor("output_ids", ids), *self.scalars(sequence_length=ids.size)]
+        return [pb_utils.Tensor("output_ids", ids), *self.scalars([("sequence_length", ids.size)])]
 
 
 class EnsembleReply(IdsReply):
@@ -48,7 +48,7 @@ class EnsembleReply(IdsReply):
         self._check_period = check_period
         self._checked = self.arrival
 
-    def outputs(self, tokens: list[int], last: bool) -> list[Any]:
+    def outputs(self, tokens: list[int], summary: Summary) -> list[Any]:
         now = time.monotonic()
         check = now - self._checked >= self._check_period
         if check:
@@ -56,9 +56,9 @@ class EnsembleReply(IdsReply):
         context = [] if self.state else self.prompt[-PROMPT_CONTEXT:].tolist()
         echoed = len(self.prompt) if self.echo else 0
         handoff = msgspec.msgpack.encode(
-            Handoff(self._key, self.id, last, check, self._stop, echoed, context, self.state)
+            Handoff(self._key, self.id, summary, check, self._stop, echoed, context, self.state)
         )
-        return [*super().outputs(tokens, last), pb_utils.Tensor("handoff", np.frombuffer(handoff, np.uint8)[None])]
+        return [*super().outputs(tokens, summary), pb_utils.Tensor("handoff", np.frombuffer(handoff, np.uint8)[None])]
 
 
 class TritonPythonModel(GeneratingModel):

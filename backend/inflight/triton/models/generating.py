@@ -1,7 +1,7 @@
 """What `tensorrt_llm` and `tensorrt_llm_bls` share: `execute` hands requests over, and other threads answer them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from inflight.errors import RequestError
 from inflight.executor.client import EngineClient
 from inflight.request import FinishReason, Request
 from inflight.triton import inputs
-from inflight.triton.fields import Field
-from inflight.triton.models.base import FINAL, Settings, error_response, input_arrays, text_tensor
+from inflight.triton.fields import Field, Summary
+from inflight.triton.models.base import FINAL, Scalars, Settings, error_response, input_arrays
 from inflight.triton.options import ResponseOptions
 from inflight.triton.outbox import Outbox, Reply
 
@@ -24,34 +24,21 @@ class TritonReply(Reply):
         super().__init__(request.id, request.stream)
         self.prompt = np.frombuffer(request.prompt, np.int32)
         self.echo = echo and not request.stream
-        self.wanted = set(triton_request.requested_output_names())
+        self._wanted = set(triton_request.requested_output_names())
         self._sender = triton_request.get_response_sender()
-        self._tensors: dict[tuple[str, object], Any] = {}
+        self._scalars = Scalars()
 
     @abstractmethod
-    def outputs(self, tokens: list[int], last: bool) -> list[Any]: ...
+    def outputs(self, tokens: list[int], summary: Summary) -> list[Any]: ...
 
     def send(self, tokens: list[int], reason: FinishReason | None) -> None:
-        outputs = self.outputs(tokens, reason is not None)
-        outputs += self.scalars(
-            finish_reason=reason or "", num_input_tokens=len(self.prompt), num_output_tokens=len(tokens)
-        )
+        summary = Summary(reason or "", len(self.prompt), len(tokens))
+        outputs = self.outputs(tokens, summary) + self.scalars(zip(Summary._fields, summary, strict=True))
         self._sender.send(pb_utils.InferenceResponse(outputs), FINAL if reason else 0)
 
-    def scalars(self, **values: int | str) -> list[Any]:
-        """The wanted ones among these outputs. A tensor that is sent again costs no second copy."""
-        tensors = []
-        for key in values.items():
-            name, value = key
-            if name in self.wanted:
-                if key not in self._tensors:
-                    self._tensors[key] = (
-                        text_tensor(name, [[value]])
-                        if isinstance(value, str)
-                        else pb_utils.Tensor(name, np.array([[value]], np.int32))
-                    )
-                tensors.append(self._tensors[key])
-        return tensors
+    def scalars(self, values: Iterable[tuple[str, Any]]) -> list[Any]:
+        """The tensors of those outputs that the client asked for."""
+        return [self._scalars.tensor(name, value) for name, value in values if name in self._wanted]
 
     def fail(self, error: Exception) -> None:
         self._sender.send(error_response(error), FINAL)

@@ -7,11 +7,12 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from inflight.errors import RequestError
+from inflight.errors import OptionError, RequestError
+from inflight.triton.fields import Summary
 from inflight.triton.handoff import Handoff, Receipt, ReceiptSender
 from inflight.triton.inputs import Inputs
-from inflight.triton.models.base import FINAL, Settings, error_response, input_arrays, load_errors, text_tensor
-from inflight.triton.options import POSTPROCESSING, TextOptions, TokenizerOptions
+from inflight.triton.models.base import Scalars, Settings, error_response, input_arrays, load_errors, text_tensor
+from inflight.triton.options import POSTPROCESSING, InertPostprocessingOptions, TextOptions, TokenizerOptions
 from inflight_postprocessing import TextStream, decode
 from inflight_preprocessing import load_tokenizer
 
@@ -22,11 +23,13 @@ class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with load_errors():
             settings = Settings(args)
-            settings.report_unused(POSTPROCESSING)
+            settings.report_unused(POSTPROCESSING, InertPostprocessingOptions)
+            if settings.instances != 1:
+                raise OptionError(f"{settings.name} must have one instance: with more, Triton can reorder a stream")
             self._skip = settings.options(TextOptions).skip_special_tokens
             self._tokenizer = load_tokenizer(settings.options(TokenizerOptions).tokenizer_dir)
-        self._alone = settings.instances == 1
         self._receipts = ReceiptSender()
+        self._scalars = Scalars()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._respond(request) for request in requests]
@@ -36,7 +39,8 @@ class TritonPythonModel:
             arrays = input_arrays(request)
             if "HANDOFF" in arrays:
                 return self._continue(request, arrays)
-            return _response([decode(self._tokenizer, ids, self._skip) for ids in _sequences(arrays)])
+            texts = [decode(self._tokenizer, ids, self._skip) for ids in _sequences(arrays)]
+            return pb_utils.InferenceResponse([text_tensor("OUTPUT", texts)])
         except msgspec.DecodeError as error:
             return error_response(RequestError(f"HANDOFF did not come from tensorrt_llm: {error}"))
         except Exception as error:  # whatever went wrong, it concerns this request only
@@ -50,17 +54,18 @@ class TritonPythonModel:
             stream.state = handoff.state
         text = decode(self._tokenizer, ids[: handoff.echoed], self._skip) if handoff.echoed else ""
         text += stream.push(ids[handoff.echoed :])
-        if handoff.last:
-            return _response([text + stream.flush()])
-        # A cancelled stream still gets its text: an error here would end the ensemble while `tensorrt_llm` runs on,
-        # and Triton would never release the request.
-        receipt = Receipt(handoff.id, handoff.check_cancelled and request.is_cancelled(), stream.state)
-        response = _response([text])
-        if not self._alone:  # once the receipt is out, another instance could overtake a response that we return
-            request.get_response_sender().send(response, FINAL)
-            response = None
-        self._receipts.send(handoff.key, receipt)
-        return response
+        if handoff.summary.finish_reason:
+            text += stream.flush()
+        else:
+            # A cancelled stream still gets its text: an error here would end the ensemble while `tensorrt_llm` runs
+            # on, and Triton would never release the request.
+            cancelled = handoff.check_cancelled and request.is_cancelled()
+            self._receipts.send(handoff.key, Receipt(handoff.id, cancelled, stream.state))
+        summary = map(self._scalars.tensor, Summary._fields, handoff.summary)
+        return pb_utils.InferenceResponse([text_tensor("OUTPUT", [text]), *summary])
+
+    def finalize(self) -> None:
+        self._scalars.clear()
 
 
 def _sequences(arrays: Inputs) -> list[list[int]]:
@@ -74,7 +79,3 @@ def _sequences(arrays: Inputs) -> list[list[int]]:
     if any(token < 0 for ids in sequences for token in ids):
         raise RequestError("TOKENS_BATCH holds a negative token id")
     return sequences
-
-
-def _response(texts: list[str]) -> Any:
-    return pb_utils.InferenceResponse([text_tensor("OUTPUT", [text.encode() for text in texts])])

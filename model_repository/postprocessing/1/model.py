@@ -1,0 +1,1 @@
+from inflight.triton.models.postprocessing import TritonPythonModel  # noqa: F401

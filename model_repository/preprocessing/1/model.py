@@ -1,0 +1,1 @@
+from inflight.triton.models.preprocessing import TritonPythonModel  # noqa: F401

@@ -1,0 +1,1 @@
+from inflight.triton.models.core import TritonPythonModel  # noqa: F401

@@ -1,0 +1,1 @@
+from inflight.triton.models.bls import TritonPythonModel  # noqa: F401

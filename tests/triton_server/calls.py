@@ -1,0 +1,159 @@
+"""Calls to a running server, through tritonclient and plain HTTP."""
+
+import contextlib
+import http.client
+import json
+import queue
+import re
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import tritonclient.grpc as grpcclient
+from tritonclient.utils import np_to_triton_dtype
+
+from inflight.triton.fields import CORE_FIELDS, TEXT_FIELDS
+
+TEXT_MODELS = ("ensemble", "tensorrt_llm_bls")
+ENTRY_MODELS = (*TEXT_MODELS, "tensorrt_llm")
+ROOT = Path(__file__).resolve().parents[2]
+PATIENCE = 60
+
+_DTYPES = {"STRING": object, "INT32": "i4", "UINT64": "u8", "FP32": "f4", "FP16": "f2", "BOOL": bool}
+
+
+@contextlib.contextmanager
+def http_call(port, path, body=None):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+        connection.request("GET" if body is None else "POST", path, None if body is None else json.dumps(body))
+        with connection.getresponse() as response:
+            yield response
+
+
+def generate(server, model, **body):
+    """The JSON answer, with the HTTP status added."""
+    with http_call(server.http_port, f"/v2/models/{model}/generate", body) as response:
+        return json.load(response) | {"status": response.status}
+
+
+def generate_stream(server, model, **body):
+    with http_call(server.http_port, f"/v2/models/{model}/generate_stream", {"stream": True} | body) as response:
+        return [json.loads(line.removeprefix(b"data: ")) for line in response if line.strip()]
+
+
+def gauges(server):
+    """The engine's gauges, such as `request_active` and `kv_cache_block_used`."""
+    with http_call(server.metrics_port, "/metrics") as response:
+        found = re.findall(r'^nv_trt_llm_\w+\{.*?(\w+)_type="(\w+)".*\} (.+)$', response.read().decode(), re.MULTILINE)
+    return {f"{family}_{kind}": float(value) for family, kind, value in found}
+
+
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def wait_for_gauges(server, seconds=PATIENCE, **expected):
+    wait_until(lambda: expected.items() <= gauges(server).items(), seconds)
+
+
+def wait_until_idle(server):
+    """Fails well before an endless request would have ended by itself."""
+    wait_for_gauges(server, 10, request_active=0, kv_cache_block_used=0)
+
+
+def infer_inputs(model, values, client=grpcclient):
+    """An array goes as it is. Any other value takes its input's declared type, and a batch dimension."""
+    tensors = []
+    for name, value in values.items():
+        if not isinstance(value, np.ndarray):
+            field = (CORE_FIELDS if model == "tensorrt_llm" else TEXT_FIELDS)[name]
+            value = np.array(value, _DTYPES[field.type], ndmin=len(field.dims) + 1)
+        tensors.append(client.InferInput(name, value.shape, np_to_triton_dtype(value.dtype)))
+        tensors[-1].set_data_from_numpy(value)
+    return tensors
+
+
+def request_for(model, prompt="The", max_tokens=8, **values):
+    """The same request for any entry model, from the text models' names. The core gets a prompt of one id."""
+    values = {"max_tokens": max_tokens} | values
+    if model != "tensorrt_llm":
+        return {"text_input": prompt} | values
+    return {"input_ids": [5], "input_lengths": 1} | {TEXT_FIELDS[name].core_name: v for name, v in values.items()}
+
+
+class Stream:
+    """A gRPC stream. A response is a dict of its outputs, with `final`; or of `error`."""
+
+    def __init__(self, server):
+        self.client = grpcclient.InferenceServerClient(f"127.0.0.1:{server.grpc_port}")
+        self.responses = defaultdict(list)
+        self.order = []  # of (request id, final)
+        self._events = queue.SimpleQueue()
+        self._count = 0
+        self.client.start_stream(lambda result, error: self._events.put((result, error)))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.cancel()
+        self.client.close()
+
+    def cancel(self):
+        self.client.stop_stream(cancel_requests=True)
+
+    def send(self, model, values, request_id=None, outputs=()):
+        self._count += 1
+        request_id = str(self._count) if request_id is None else request_id
+        self.client.async_stream_infer(
+            model,
+            infer_inputs(model, values),
+            outputs=[grpcclient.InferRequestedOutput(name) for name in outputs],
+            request_id=request_id,
+            enable_empty_final_response=True,
+        )
+        return request_id
+
+    def receive(self):
+        result, error = self._events.get(timeout=PATIENCE)
+        if error:
+            return {"error": error.message()}
+        message = result.get_response()
+        response = {output.name: result.as_numpy(output.name) for output in message.outputs}
+        response["final"] = message.parameters["triton_final_response"].bool_param
+        self.responses[message.id].append(response)
+        self.order.append((message.id, response["final"]))
+        return response
+
+    def finish(self, request_id):
+        """All of the request's responses. An error, whichever request it is for, is raised."""
+        while not (self.responses[request_id] and self.responses[request_id][-1]["final"]):
+            if "error" in (response := self.receive()):
+                raise RuntimeError(response["error"])
+        return self.responses[request_id]
+
+    def call(self, model, values, **options):
+        return self.finish(self.send(model, values, **options))
+
+
+def text_of(responses):
+    return b"".join(response["text_output"].item() for response in responses).decode()
+
+
+def ids_of(responses):
+    return [token for response in responses for token in response["output_ids"][0, 0].tolist()]
+
+
+def group_processes(leader):
+    """The command line of each live process in the process group, by process id."""
+    found = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            state, _, group = (folder / "stat").read_text().rpartition(")")[2].split()[:3]
+            if int(group) == leader and state != "Z":
+                found[int(folder.name)] = (folder / "cmdline").read_text()
+    return found
