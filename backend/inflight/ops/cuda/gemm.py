@@ -37,7 +37,8 @@ class FusedGemm:
         if not self._usable or weight.bias is not None or width % _TILE or depth % 16:
             return False
         rounds = math.ceil(_tiles(tokens, width) / self._pairs)
-        return tokens * width >= self.min_fill * rounds * self._pairs * _TILE**2
+        least = self.min_fill * (0.9 if weight.scale is None else 1)  # 16-bit products leave no pass to quantize
+        return tokens * width >= least * rounds * self._pairs * _TILE**2
 
     def gated(self, x: Scaled, weight: Weight, function: Activation) -> Tensor:
         out = torch.empty(len(x.data), len(weight.data) // 2, dtype=self._dtype, device=x.data.device)
