@@ -100,6 +100,7 @@ def test_nothing_outlives_a_killed_server(checkpoint):
     with running_server(str(checkpoint), {"device": "cpu"}) as server:
         assert engine_pid(server)
         server.process.kill()
+        server.process.wait()
         wait_until(lambda: not group_processes(server.process.pid), 20)
         assert rendezvous.server_folders(server.process.pid) == []
 

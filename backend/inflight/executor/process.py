@@ -162,6 +162,7 @@ def _serve(peers: list[Peer], folder: Path) -> None:
     switchboard = Switchboard(peers, folder, engine.stats, start.stats_period)
     owner.send(Loaded(engine.info, engine.stats()))
     run_loop(engine, switchboard.receive, switchboard.send)
+    engine.close()
 
 
 def main() -> int:

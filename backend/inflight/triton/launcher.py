@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -25,6 +26,8 @@ from inflight.triton.server_log import ServerLog
 LOOPBACK = "127.0.0.1"
 
 _DRAIN_SECONDS = 30
+_EXIT_SECONDS = 5
+_ACTIVE = re.compile(rb'^nv_trt_llm_request_metrics.*request_type="active".* [1-9]', re.MULTILINE)
 # Becomes the command in its arguments, which the kernel then stops if its parent dies. 1 is PR_SET_PDEATHSIG.
 _TETHER = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
 
@@ -92,7 +95,7 @@ class Server:
             f"--http-restricted-api={closed}",
             f"--grpc-restricted-protocol={closed}",
             f"--backend-config=python,shm-region-prefix-name={self._scratch.name}_",
-            f"--exit-timeout-secs={_DRAIN_SECONDS}",
+            f"--exit-timeout-secs={_EXIT_SECONDS}",
             "--log-info=false",
         ]
 
@@ -119,16 +122,26 @@ class Server:
             raise
         return self
 
-    def _is_ready(self) -> bool:
-        with contextlib.closing(http.client.HTTPConnection(self.host, self.http_port, timeout=5)) as connection:
+    def _get(self, port: int, path: str) -> bytes | None:
+        with contextlib.closing(http.client.HTTPConnection(self.host, port, timeout=5)) as connection:
             try:
-                connection.request("GET", "/v2/health/ready")
-                if connection.getresponse().status != 200:
-                    return False
-                socket.create_connection((self.host, self.metrics_port), timeout=5).close()  # it opens last
+                connection.request("GET", path)
+                response = connection.getresponse()
+                return response.read() if response.status == 200 else None
             except (OSError, http.client.HTTPException):
-                return False
-        return True
+                return None
+
+    def _is_ready(self) -> bool:
+        probes = ((self.http_port, "/v2/health/ready"), (self.metrics_port, "/metrics"))
+        return all(self._get(port, path) is not None for port, path in probes)
+
+    def _drain(self) -> None:
+        """Once Triton has its signal it starts no step of an ensemble, so open requests must end before that."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        quiet = 0
+        while quiet < 3 and time.monotonic() < deadline:  # the gauge lags, so one reading proves nothing
+            quiet = 0 if _ACTIVE.search(self._get(self.metrics_port, "/metrics") or b"") else quiet + 1
+            time.sleep(0.1)
 
     def wait(self) -> None:
         """Returns when something else has stopped the server, and raises if it crashed."""
@@ -138,9 +151,10 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         """Gives open requests some time to finish. An interrupt during that time ends them at once."""
         try:
+            self._drain()
             self.process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(_DRAIN_SECONDS + 5)
+                self.process.wait(_EXIT_SECONDS + 5)
         finally:
             self._kill()
 

@@ -154,7 +154,8 @@ class Outbox:
                     self._changed.wait()
                 reply = (self._first or self._later).popleft()
                 tokens, finish = self._take(reply)
-            self._send(reply, tokens, finish)
+                error = reply.error
+            self._send(reply, tokens, finish, error)
 
     def _take(self, reply: Reply) -> tuple[list[int], Finish | None]:
         """The next response's tokens, and the Finish if it is the last."""
@@ -173,22 +174,21 @@ class Outbox:
             self._window.add(reply.id)
         return tokens, None
 
-    def _send(self, reply: Reply, tokens: list[int], finish: Finish | None) -> None:
+    def _send(self, reply: Reply, tokens: list[int], finish: Finish | None, error: Exception | None) -> None:
         if finish:
             with reply.closing:
                 reply.closed = True
         try:
-            if not reply.error:
+            if not error:
                 reply.send(tokens, finish.reason if finish else None)
             elif finish:
-                reply.fail(reply.error)
-        except Exception as error:  # one request's failure must not end a thread that serves the others
-            logger.warning("Could not send a response: %s", error)
+                reply.fail(error)
+        except Exception as failure:  # one request's failure must not end a thread that serves the others
+            logger.warning("Could not send a response: %s", failure)
             if not finish:
-                self._abort(reply, error)
-            elif not reply.error:
-                reply.error = error
-                self._send(reply, [], finish)
+                self._abort(reply, failure)
+            elif not error:
+                self._send(reply, [], finish, failure)
 
     def _abort(self, reply: Reply, error: Exception) -> None:
         """The error goes out once the engine has let go of the request."""

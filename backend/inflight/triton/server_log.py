@@ -6,10 +6,13 @@ import threading
 from collections import deque
 from typing import IO
 
-# What Triton logs when it has no GPU, which it does not need.
+from inflight.triton.options import CORE
+
+# What Triton logs when it has no GPU, which it does not need, and its first report of a failure that it repeats.
 _HARMLESS = re.compile(
     r"to allocate pinned system memory|CudaDriverHelper has not been initialized|CUDA driver version is insuff"
-    r"|no CUDA-capable device|Failed to initialize NVML|DCGM unable to start|Cannot get CUDA device count|^Signal \("
+    r"|no CUDA-capable device|Failed to initialize NVML|DCGM unable to start|Cannot get CUDA device count"
+    r"|^Signal \(|Failed to create instance: TritonModelException"
 )
 _LOAD_FAILURE = re.compile(r"failed to load '([^']*)' version \d+: \w+: (?:\w+\.)?(?:TritonModelException: )?(.*)")
 _RECORD = re.compile(r'^[IWE]\d{4} [\d:.]+ \d+ [\w.]+:\d+\] "?(.*?)"?$')
@@ -30,7 +33,7 @@ class ServerLog:
                 record = _RECORD.match(line)
                 if record and (failure := _LOAD_FAILURE.match(_unescape(record[1]).split("\n\nAt:")[0])):
                     self._failures.setdefault(failure[2], failure[1])
-                elif not _HARMLESS.search(line) and not self._failures:
+                elif not _HARMLESS.search(line) and (not self._failures or line.startswith("inflight")):
                     self._tail.append(line)
                     try:
                         sys.stderr.write(line)
@@ -45,7 +48,8 @@ class ServerLog:
         """Why the server ended, as far as its output tells."""
         self.wait()
         if self._failures:
-            return "\n".join(f"the model {model} did not load: {cause}" for cause, model in self._failures.items())
+            causes = sorted(self._failures.items(), key=lambda failure: failure[1] != CORE)
+            return "\n".join(f"the model {model} did not load: {cause}" for cause, model in causes)
         return "its last output was:\n" + "".join(self._tail).rstrip()
 
 

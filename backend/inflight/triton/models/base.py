@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
+from tokenizers import Tokenizer
 
 from inflight import declare
 from inflight.errors import InflightError, OverloadError, RequestError
 from inflight.triton import template
-from inflight.triton.options import PARAMETERS, check_value
-from inflight_preprocessing import TokenizerError
+from inflight.triton.options import PARAMETERS, TextOptions, TokenizerOptions, check_value
+from inflight_postprocessing import decode
+from inflight_preprocessing import TokenizerError, load_tokenizer
 
 T = TypeVar("T")
 
@@ -70,6 +72,14 @@ def load_errors() -> Iterator[None]:
         yield
     except (InflightError, TokenizerError) as error:
         raise pb_utils.TritonModelException(str(error)) from None
+
+
+def load_decoder(settings: Settings) -> tuple[Tokenizer, bool]:
+    """The tokenizer, and whether it skips special tokens. Its tables are set up now, not in the first request."""
+    tokenizer = load_tokenizer(settings.options(TokenizerOptions).tokenizer_dir)
+    skip = settings.options(TextOptions).skip_special_tokens
+    decode(tokenizer, [], skip)
+    return tokenizer, skip
 
 
 def input_arrays(request: Any) -> dict[str, np.ndarray]:

@@ -11,7 +11,7 @@ from inflight.executor.client import EngineClient
 from inflight.request import Request
 from inflight.triton import inputs, rendezvous
 from inflight.triton.fields import TEXT_FIELDS, Summary
-from inflight.triton.models.base import Settings, load_errors, text_tensor
+from inflight.triton.models.base import Settings, load_decoder, load_errors, text_tensor
 from inflight.triton.models.generating import GeneratingModel, TritonReply
 from inflight.triton.options import (
     BLS,
@@ -24,13 +24,12 @@ from inflight.triton.options import (
     TokenizerOptions,
 )
 from inflight_postprocessing import PROMPT_CONTEXT, TextStream, decode
-from inflight_preprocessing import load_tokenizer
 
 
 class TextReply(TritonReply):
     def __init__(self, triton_request: Any, request: Request, echo: bool, model: "TritonPythonModel") -> None:
         super().__init__(triton_request, request, echo)
-        tokenizer, skip = model.tokenizer, model.text_options.skip_special_tokens
+        tokenizer, skip = model.tokenizer, model.skip_special_tokens
         self._stream = TextStream(tokenizer, self.prompt[-PROMPT_CONTEXT:].tolist(), request.params.stop, skip)
         self._accumulate = model.bls_options.accumulate_tokens
         self._prefix = decode(tokenizer, self.prompt.tolist(), skip) if self.echo else ""
@@ -55,8 +54,7 @@ class TritonPythonModel(GeneratingModel):
             settings.inherit(POSTPROCESSING, TextOptions)
             settings.inherit(self.bls_options.tensorrt_llm_model_name, ResponseOptions)
             self.prompt_options = settings.options(PromptOptions)
-            self.text_options = settings.options(TextOptions)
-            self.tokenizer = load_tokenizer(settings.options(TokenizerOptions).tokenizer_dir)
+            self.tokenizer, self.skip_special_tokens = load_decoder(settings)
             self.open_outbox(settings)
 
     def accept(self, triton_request: Any, arrays: inputs.Inputs) -> None:

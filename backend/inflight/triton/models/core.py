@@ -38,7 +38,6 @@ class EnsembleReply(IdsReply):
     """Its responses go on to `postprocessing`, which alone sees whether the client has left."""
 
     paced = True
-    sees_cancellation = False
 
     def __init__(self, triton_request: Any, request: Request, echo: bool, key: int, check_period: float) -> None:
         super().__init__(triton_request, request, echo)
@@ -47,6 +46,10 @@ class EnsembleReply(IdsReply):
         self._stop = request.params.stop
         self._check_period = check_period
         self._checked = self.arrival
+
+    def is_cancelled(self) -> bool:
+        self.sees_cancellation = False  # the ensemble passes on only a cancellation that preceded this step
+        return super().is_cancelled()
 
     def outputs(self, tokens: list[int], summary: Summary) -> list[Any]:
         now = time.monotonic()

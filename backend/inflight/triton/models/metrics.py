@@ -2,6 +2,7 @@
 
 import threading
 
+import msgspec
 import triton_python_backend_utils as pb_utils
 
 from inflight.executor.client import EngineProcess
@@ -54,7 +55,10 @@ class Metrics:
             self._update()
 
     def _update(self) -> None:
-        for (name, label, description), values in _values(self._engine.info, self._engine.stats).items():
+        stats = self._engine.stats
+        if self._engine.failure:
+            stats = msgspec.structs.replace(stats, running=0, waiting=0)
+        for (name, label, description), values in _values(self._engine.info, stats).items():
             if name not in self._families:
                 self._families[name] = pb_utils.MetricFamily(name, description, pb_utils.MetricFamily.GAUGE)
             for kind, value in values.items():

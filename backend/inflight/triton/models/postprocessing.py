@@ -11,10 +11,17 @@ from inflight.errors import OptionError, RequestError
 from inflight.triton.fields import Summary
 from inflight.triton.handoff import Handoff, Receipt, ReceiptSender
 from inflight.triton.inputs import Inputs
-from inflight.triton.models.base import Scalars, Settings, error_response, input_arrays, load_errors, text_tensor
-from inflight.triton.options import POSTPROCESSING, InertPostprocessingOptions, TextOptions, TokenizerOptions
+from inflight.triton.models.base import (
+    Scalars,
+    Settings,
+    error_response,
+    input_arrays,
+    load_decoder,
+    load_errors,
+    text_tensor,
+)
+from inflight.triton.options import POSTPROCESSING, InertPostprocessingOptions
 from inflight_postprocessing import TextStream, decode
-from inflight_preprocessing import load_tokenizer
 
 _HANDOFF = msgspec.msgpack.Decoder(Handoff)
 
@@ -26,8 +33,7 @@ class TritonPythonModel:
             settings.report_unused(POSTPROCESSING, InertPostprocessingOptions)
             if settings.instances != 1:
                 raise OptionError(f"{settings.name} must have one instance: with more, Triton can reorder a stream")
-            self._skip = settings.options(TextOptions).skip_special_tokens
-            self._tokenizer = load_tokenizer(settings.options(TokenizerOptions).tokenizer_dir)
+            self._tokenizer, self._skip = load_decoder(settings)
         self._receipts = ReceiptSender()
         self._scalars = Scalars()
 
