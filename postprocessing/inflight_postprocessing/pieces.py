@@ -35,7 +35,7 @@ class Pieces(dict[int, bytes]):
 
     def opening(self, token: int) -> bytes:
         """The token's bytes at the start of a text, where SentencePiece drops a space."""
-        return _to_bytes(self._decode([token]), self._tokenizer.id_to_token(token))
+        return _to_bytes(self._decode([token]), self._tokenizer.id_to_token(token) or "")
 
 
 def _to_bytes(text: str, spelling: str) -> bytes:

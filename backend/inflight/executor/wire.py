@@ -37,7 +37,7 @@ class Failure(msgspec.Struct):
 
 _TYPES: tuple[type, ...] = (Request, Cancel, StepOutput, Stats, Start, Loaded, Stop, Failure)
 _KINDS = {message_type: kind for kind, message_type in enumerate(_TYPES)}
-_DECODERS = [msgspec.msgpack.Decoder(message_type) for message_type in _TYPES]
+_DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(message_type) for message_type in _TYPES]
 _HEADER = struct.Struct("=BI")
 
 

@@ -33,7 +33,7 @@ class TritonReply(Reply):
 
     def send(self, tokens: list[int], reason: FinishReason | None) -> None:
         summary = Summary(reason or "", len(self.prompt), len(tokens))
-        outputs = self.outputs(tokens, summary) + self.scalars(zip(Summary._fields, summary, strict=True))
+        outputs = self.outputs(tokens, summary) + self.scalars(summary._asdict().items())
         self._sender.send(pb_utils.InferenceResponse(outputs), FINAL if reason else 0)
 
     def scalars(self, values: Iterable[tuple[str, Any]]) -> list[Any]:

@@ -8,7 +8,6 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from inflight.errors import OptionError, RequestError
-from inflight.triton.fields import Summary
 from inflight.triton.handoff import Handoff, Receipt, ReceiptSender
 from inflight.triton.inputs import Inputs
 from inflight.triton.models.base import (
@@ -67,7 +66,7 @@ class TritonPythonModel:
             # on, and Triton would never release the request.
             cancelled = handoff.check_cancelled and request.is_cancelled()
             self._receipts.send(handoff.key, Receipt(handoff.id, cancelled, stream.state))
-        summary = map(self._scalars.tensor, Summary._fields, handoff.summary)
+        summary = [self._scalars.tensor(name, value) for name, value in handoff.summary._asdict().items()]
         return pb_utils.InferenceResponse([text_tensor("OUTPUT", [text]), *summary])
 
     def finalize(self) -> None:
