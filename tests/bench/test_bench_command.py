@@ -1,11 +1,14 @@
 """`inflight bench` from end to end, on the tiny shape."""
 
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from typer.testing import CliRunner
 
-from inflight.bench import bare, generate
+from inflight.bench import bare, clients, generate
+from inflight.bench.trace import BenchError
 from inflight.cli import app
 from inflight.executor.engine import Engine
 
@@ -88,3 +91,24 @@ def test_through_triton(bench):
         assert (record["input_tokens"], record["output_tokens"]) == (240, 30)
         assert ("first_token_ms_p99" in record) == record["workload"]["stream"]
         assert ("ratio" in record) == bool(record["workload"]["against"])
+
+
+def test_a_server_that_falls_silent_fails_the_row():
+    class AnswersOnce(BaseHTTPRequestHandler):
+        def do_POST(self):
+            if self.rfile.read(int(self.headers["Content-Length"])) != b"{}":
+                return finished.wait()
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"{}")
+
+    finished = threading.Event()
+    with ThreadingHTTPServer(("127.0.0.1", 0), AnswersOnce) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        target = clients.Target("http", server.server_port, "ensemble", stream=False, timeout=2)
+        try:
+            with pytest.raises(BenchError, match=r"no response for 2 s .* 3 requests open"):
+                clients.run(clients.divide(target, [{}], [{"max_tokens": 1}] * 3, [0.0] * 3, places=3))
+        finally:
+            finished.set()
+            server.shutdown()

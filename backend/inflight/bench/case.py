@@ -32,6 +32,7 @@ class Workload:
     )
     protocol: Literal["grpc", "http"] = option("grpc", help="How to reach Triton.")
     clients: int | None = option(None, low=1, help="Client processes for Triton. Default: half the cores, at most 8.")
+    timeout: float = option(120, low=0.1, high=1e9, help="A row fails if Triton is silent for this many seconds.")
     against: Literal["engine", "transformers"] | None = option(None, help="Also run this, and give the rates' ratio.")
     threads: int | None = option(None, low=1, help="torch's CPU threads, for the bare engine and transformers.")
     cold_start: bool = option(False, help="Time a new process with an empty kernel cache, to its first token.")

@@ -2,13 +2,14 @@
 
 import asyncio
 import gc
-import multiprocessing
-import signal
+import math
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Protocol
 
 from inflight.bench.trace import BenchError, Trace
@@ -33,6 +34,7 @@ class Target:
     port: int
     model: str
     stream: bool
+    timeout: float  # seconds without any response
 
 
 @dataclass
@@ -57,13 +59,13 @@ def divide(
 
 def run(shares: Sequence[Share]) -> tuple[Trace, float]:
     """Returns the trace, and the share of a core that the busiest process used."""
-    context = multiprocessing.get_context("spawn")
     pipes, processes = [], []
     try:
         for _ in shares:
-            ours, theirs = context.Pipe()
-            processes.append(context.Process(target=_work, args=(theirs,), daemon=True))
-            processes[-1].start()
+            ours, theirs = Pipe()
+            # Not multiprocessing.Process, which would run the caller's main script again.
+            command = [sys.executable, "-c", f"from {__name__} import work; work({theirs.fileno()})"]
+            processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True))
             theirs.close()
             pipes.append(ours)
         for pipe, share in zip(pipes, shares, strict=True):
@@ -76,7 +78,7 @@ def run(shares: Sequence[Share]) -> tuple[Trace, float]:
     finally:
         for process in processes:
             process.kill()
-            process.join()
+            process.wait()
     trace = Trace()
     for part, _ in results:
         trace.merge(part)
@@ -91,15 +93,16 @@ def _collect(pipes: Sequence[Connection]) -> list[Any]:
             assert isinstance(pipe, Connection)
             try:
                 messages[pipe] = pipe.recv()
-            except EOFError:
+            except (EOFError, OSError):
                 raise BenchError("a client process died") from None
             if isinstance(messages[pipe], BenchError):
                 raise messages[pipe]
     return list(messages.values())
 
 
-def _work(pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+def work(descriptor: int) -> None:
+    """A client process's whole life."""
+    pipe = Connection(descriptor)
     asyncio.run(_serve(pipe, pipe.recv()))
 
 
@@ -107,7 +110,8 @@ async def _serve(pipe: Connection, share: Share) -> None:
     try:
         client = _connect(share)
         payloads = [client.encode(request, inputs) for request, _, inputs in share.requests]
-        await client.call(-1, client.encode(-1, share.warm_up), lambda tokens: None)
+        warm_up = client.call(-1, client.encode(-1, share.warm_up), lambda tokens: None)
+        await asyncio.wait_for(warm_up, share.target.timeout)
         gc.freeze()
         pipe.send("ready")
         pipe.send(await _send_all(client, share, payloads, pipe.recv()))
@@ -115,7 +119,7 @@ async def _serve(pipe: Connection, share: Share) -> None:
     except ImportError as error:
         pipe.send(BenchError(f"{error}. Install the client libraries: pip install 'inflight-llm[bench]'"))
     except Exception as error:  # each client library has errors of its own
-        pipe.send(BenchError(f"a request failed: {error or type(error).__name__}"))
+        pipe.send(BenchError(f"a request failed: {str(error) or type(error).__name__}"))
 
 
 def _connect(share: Share) -> Client:
@@ -131,6 +135,7 @@ def _connect(share: Share) -> Client:
 async def _send_all(client: Client, share: Share, payloads: list[bytes], start: float) -> tuple[Trace, float]:
     trace, used = Trace(), time.process_time()
     pending = zip(share.requests, payloads, strict=True)
+    unanswered: set[int] = set()
 
     def record(request: int, tokens: int) -> None:
         trace.add(request, time.monotonic() - start, tokens)
@@ -141,8 +146,17 @@ async def _send_all(client: Client, share: Share, payloads: list[bytes], start: 
             if (early := arrival - (time.monotonic() - start)) > 0:
                 await asyncio.sleep(early)
             trace.sent[request] = max(arrival, vacant)
+            unanswered.add(request)
             await client.call(request, payload, partial(record, request))
+            unanswered.remove(request)
             vacant = time.monotonic() - start
 
-    await asyncio.gather(*(place() for _ in range(share.places)))
+    work = asyncio.gather(*(place() for _ in range(share.places)))
+    timeout = share.target.timeout
+    while not work.done():
+        await asyncio.wait([work], timeout=timeout / 10)
+        heard = max([*trace.times[-1:], min((trace.sent[request] for request in unanswered), default=math.inf)])
+        if time.monotonic() - start - heard > timeout:
+            raise BenchError(f"no response for {timeout:g} s (the timeout), with {len(unanswered)} requests open")
+    work.result()
     return trace, (time.process_time() - used) / (time.monotonic() - start)

@@ -13,7 +13,9 @@ from inflight.errors import OptionError
 
 def _flag(name: str, *spellings: str) -> Any:
     declaration = declared(Workload)[name]
-    default = f" Default: {declaration.default}." if name in ("requests", "input", "output", "protocol") else ""
+    default = (
+        f" Default: {declaration.default}." if name in ("requests", "input", "output", "protocol", "timeout") else ""
+    )
     choices = f" One of {', '.join(declaration.choices)}." if declaration.choices else ""
     return typer.Option(*spellings, help=declaration.help + choices + default, show_default=False)
 
@@ -37,6 +39,7 @@ def bench(
     through: Annotated[str | None, _flag("through")] = None,
     protocol: Annotated[str | None, _flag("protocol")] = None,
     clients: Annotated[int | None, _flag("clients")] = None,
+    timeout: Annotated[float | None, _flag("timeout")] = None,
     against: Annotated[str | None, _flag("against")] = None,
     threads: Annotated[int | None, _flag("threads")] = None,
     cold_start: Annotated[bool | None, _flag("cold_start", "--cold-start")] = None,

@@ -109,7 +109,8 @@ def _baseline(case: Case, cases: list[Case]) -> Case | None:
     """The case to compare with: one that does the same work, or else a new one, added to `cases`."""
     if case.workload.against is None:
         return None
-    workload = replace(case.workload, through=case.workload.against, against=None, protocol="grpc", clients=None)
+    for_triton = {name: getattr(Workload, name) for name in ("protocol", "clients", "timeout")}
+    workload = replace(case.workload, through=case.workload.against, against=None, **for_triton)
     for other in cases:
         if (other.workload, other.engine_values) == (workload, case.engine_values):
             return other

@@ -69,7 +69,8 @@ class ServedModel:
         else:
             input_tokens = self._prompts.count_tokens([str(values["text_input"]) for values in inputs])
         warm_ups = self._inputs(workload, workload.warm_up(processes).jobs(self._prompts.pool))
-        target = clients.Target(workload.protocol, self._ports[workload.protocol], workload.through, workload.stream)
+        port = self._ports[workload.protocol]
+        target = clients.Target(workload.protocol, port, workload.through, workload.stream, workload.timeout)
         trace, busiest = clients.run(clients.divide(target, warm_ups, inputs, jobs.arrivals, places))
         figures = trace.figures(jobs.outputs, workload.stream)
         return figures | {"input_tokens": input_tokens, "client_processes": processes, "client_cpu_share": busiest}
