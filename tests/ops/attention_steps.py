@@ -123,7 +123,5 @@ def assert_rows_close(actual, expected, head_dim, tolerance):
     actual, expected = (x.float().unflatten(1, (-1, head_dim)) for x in (actual, expected))
     errors = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num(float("inf"), float("inf"))
     wrong = errors > tolerance
-    assert not wrong.any(), (
-        f"{int(wrong.sum())} of {wrong.numel()} rows are off by up to {errors.max():.3g} (median {errors.median():.3g}): "
-        f"tokens {wrong.any(1).nonzero().flatten().tolist()[:24]}, heads {wrong.any(0).nonzero().flatten().tolist()[:8]}"
-    )
+    tokens, heads = (wrong.any(dim).nonzero().flatten().tolist()[:24] for dim in (1, 0))
+    assert not tokens, f"off by up to {errors.max():.3g} (median {errors.median():.3g}) at {tokens=}, {heads=}"

@@ -137,18 +137,21 @@ def test_shapes(shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "arch"), [(F16, None), (F16, "sm_80"), (F32, None)])
+@pytest.mark.parametrize(
+    ("head_dim", "dtype", "arch"), [(128, F16, None), (64, F16, None), (128, F16, "sm_80"), (128, F32, None)]
+)
 @pytest.mark.parametrize("window", [1, 50, 129, 1000])
-def test_windows(window, dtype, arch):
-    layer = make_layer(AttentionShape(8, 2, 128, dtype), CUDA, window=window)
+def test_windows(window, head_dim, dtype, arch):
+    layer = make_layer(AttentionShape(8, 2, head_dim, dtype), CUDA, window=window)
     for step in ("decodes", "prompts", "chunk over long context", "groups", "group with long tails"):
         check(layer, STEPS[step], arch)
 
 
 @pytest.mark.gpu
 @ARCHS
-def test_scores_far_apart(arch):
-    layer = make_layer(AttentionShape(8, 2, 128, F16), CUDA, rotary=0, sharpness=30.0)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_scores_far_apart(head_dim, arch):
+    layer = make_layer(AttentionShape(8, 2, head_dim, F16), CUDA, rotary=0, sharpness=30.0)
     for step in ("decodes", "prompts", "chunk over long context", "groups"):
         check(layer, STEPS[step], arch)
 

@@ -54,13 +54,14 @@ INLINE void attend_range(WarpAttention<HALVES>& attention, WarpMemory& memory, c
       if (tile % 32 == 0 && tile + lane_id() < tiles) block = blocks[first_key(tile + lane_id()) / BLOCK_SIZE];
       const u8* from = cache + head_offset(__shfl_sync(ALL_LANES, block, tile % 32), head);
       const u32 key = first_key(tile), to = per_lane(shared_address(memory.ring[stage]));
-      UNROLL for (int side = KEY; side <= VALUE; ++side) copy_side<KEYS, true>(to, 0, from, key % BLOCK_SIZE, side, length - key);
+      UNROLL for (int side = KEY; side <= VALUE; ++side)
+        copy_side<KEYS, true>(to, 0, from, key % BLOCK_SIZE, side, length - key);
     }
     commit_copies();
   };
 
   // The first rounds only fill the ring.
-  _Pragma("unroll 1") for (int tile = -STAGES, stage = 0; tile < tiles; ++tile, stage = stage + 1 < STAGES ? stage + 1 : 0) {
+  _Pragma("unroll 1") for (int tile = -STAGES, stage = 0; tile < tiles; ++tile) {
     if (tile >= 0) {
       await_copies<STAGES - 1>();
       __syncwarp();
@@ -68,6 +69,7 @@ INLINE void attend_range(WarpAttention<HALVES>& attention, WarpMemory& memory, c
       __syncwarp();
     }
     fetch(tile + STAGES, stage);
+    stage = stage + 1 < STAGES ? stage + 1 : 0;
   }
 }
 
@@ -108,7 +110,9 @@ attention_decode(const COMPUTE* q, int q_stride, const u8* cache, const int* tab
   __syncthreads();
 
   const i64 first_row = i64(item.token) * HEADS + first_head;
-  const auto partial = [&](int piece, int row) { return partials + ((item.cut.slot + piece) * UNITS + unit) * ROWS + row; };
+  const auto partial = [&](int piece, int row) {
+    return partials + ((item.cut.slot + piece) * UNITS + unit) * ROWS + row;
+  };
   for (u32 at = threadIdx.x; at < rows * QUADS; at += THREADS) {
     const int row = at / QUADS, quad = at % QUADS;
     Total total;
@@ -124,7 +128,8 @@ attention_decode(const COMPUTE* q, int q_stride, const u8* cache, const int* tab
   if (item.cut.pieces == 1) return;
 
   __syncthreads();
-  if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals + item.cut.slot * UNITS + unit, item.cut.pieces))) return;
+  const bool last = threadIdx.x == 0 && arrives_last(arrivals + item.cut.slot * UNITS + unit, item.cut.pieces);
+  if (!__syncthreads_or(last)) return;
   for (u32 at = threadIdx.x; at < rows * QUADS; at += THREADS) {
     constexpr int TOGETHER = 8;  // loads in flight
     Total total;

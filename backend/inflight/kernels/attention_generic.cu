@@ -16,14 +16,10 @@ INLINE int sequence_of(int token, const int* query_starts, int sequences) {
   return low;
 }
 
-INLINE float token_scale(const u8* head, int side, int row) {
-  return TOKEN_SCALES ? reinterpret_cast<const float*>(head + scales_offset(side))[row] : 1.0f;
-}
-
 extern "C" __global__ void __launch_bounds__(32)
-attention_generic(const float* q, int q_stride, const u8* cache, const int* table, OUT* out, float scale, float out_factor,
-                  int window, int table_stride, const int* counts, const int* rows, const int* query_starts,
-                  const int* seq_lens) {
+attention_generic(const float* q, int q_stride, const u8* cache, const int* table, OUT* out, float scale,
+                  float out_factor, int window, int table_stride, const int* counts, const int* rows,
+                  const int* query_starts, const int* seq_lens) {
   const int token = blockIdx.x, head = blockIdx.y, lane = threadIdx.x, sequences = counts[0] + counts[1];
   if (sequences == 0 || token >= query_starts[sequences]) return;
   const int sequence = sequence_of(token, query_starts, sequences);

@@ -67,7 +67,7 @@ struct WidenedBlock {
           chunks[octet][run] = load_fresh(reinterpret_cast<const Vec<u32, 4>*>(from + octet * 8 * ROW_BYTES));
       }
     }
-    scale = TOKEN_SCALES && int(lane_id()) < valid ? reinterpret_cast<const float*>(head + scales_offset(side))[lane_id()] : 0.0f;
+    scale = int(lane_id()) < valid ? token_scale(head, side, lane_id()) : 0.0f;
   }
   INLINE void write(u8* to, Barrier&) const {
     const int row = lane_id() / 4;
@@ -117,8 +117,10 @@ template <class Block> INLINE void load_tiles(const Prefill& prefill, Shared& me
     if (task.keys.tiles == 0) return;
     for (int left = task.keys.tiles; left > 0; --left, ++use) {
       Block blocks[2];
-      UNROLL for (int i = 0; i < 2; ++i)
-        blocks[i].read(prefill.cache + head_offset(__shfl_sync(ALL_LANES, ids, i), task.head), side, length - key - i * BLOCK_SIZE);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const u8* head = prefill.cache + head_offset(__shfl_sync(ALL_LANES, ids, i), task.head);
+        blocks[i].read(head, side, length - key - i * BLOCK_SIZE);
+      }
       key += KEYS;
       ids = look_up();
       Barrier& filled = memory.rings[side].claim(use);
@@ -131,12 +133,16 @@ template <class Block> INLINE void load_tiles(const Prefill& prefill, Shared& me
   }
 }
 
+// The first step of a block has no values to add, and the last has no keys to score.
+enum Step { FIRST, WITHIN_TASK, BETWEEN_TASKS, LAST };
+
 struct Team {
   const Prefill& prefill;
   Shared& memory;
   const int warp;
   u32 number = 0, use = 0;  // of the task, and of the tile to be scored next
-  int key, left, last[2];
+  int key, left;
+  Sight<2> sight;
   Softmax<2> softmax;
   u32 weights[KEYS / 16][4];
   Accumulators out;
@@ -145,17 +151,14 @@ struct Team {
     if (!open_task()) return;
     if (warp / 4 == TEAMS - 1) pass_turn();
     clear(out);
-    step<true, false>();
+    step<FIRST>();
     for (;;) {
-      while (left) {
-        step<true, true>();
-        softmax.rescale(out);
-      }
+      while (left) step<WITHIN_TASK>();
       const Softmax<2> ended = softmax;
       ++number;
       const bool more = open_task();
-      if (more) step<true, true>();
-      else step<false, true>();
+      if (more) step<BETWEEN_TASKS>();
+      else step<LAST>();
       prefill.finish<false>(memory.tasks[(number - 1) % 4], warp, ended, out, memory.staging[warp]);
       if (!more) return;
       clear(out);
@@ -167,45 +170,34 @@ struct Team {
     fence_async_proxy();
     const Task& task = memory.tasks[number % 4];
     key = task.keys.first, left = __shfl_sync(ALL_LANES, task.keys.tiles, 0);
-    UNROLL for (int h = 0; h < 2; ++h) last[h] = task.item.last_key(warp * 16 + 8 * h + lane_id() / 4);
+    UNROLL for (int h = 0; h < 2; ++h) sight.last[h] = task.item.last_key(warp * 16 + 8 * h + lane_id() / 4);
     softmax = {};
     if (left) memory.rings[KEY].await(use);
     return left;
   }
 
   // Barrier 0 belongs to __syncthreads.
-  INLINE void await_turn() const { if (TURNS) sync_named<256>(1 + warp / 4); }
-  INLINE void pass_turn() const { if (TURNS) arrive_named<256>(1 + (warp / 4 + 1) % TEAMS); }
+  INLINE void await_turn() const { sync_named<256>(1 + warp / 4); }
+  INLINE void pass_turn() const { arrive_named<256>(1 + (warp / 4 + 1) % TEAMS); }
 
-  // SCORE turns the next tile's keys into weights. ADD adds the values of the tile before it to the output.
-  template <bool SCORE, bool ADD> INLINE void step() {
+  // Turns the next tile's keys into weights, and adds the values of the tile before it to the output.
+  template <Step STEP> INLINE void step() {
+    constexpr bool SCORE = STEP != LAST, ADD = STEP != FIRST;
     float scores[KEYS / 8][4];
     await_turn();
-    if constexpr (SCORE) {
-      const Matrix q(memory.q[number % 2] + warp / 4 * 64 * Wide::ROW_BYTES), keys(memory.tiles[KEY][use % STAGES]);
-      begin_products();
-      product_with_transpose<false>(scores, q.columns(0), keys.columns(0));
-      UNROLL for (int i = 1; i < HEAD_DIM / 16; ++i) product_with_transpose<true>(scores, q.columns(i), keys.columns(i));
-      commit_products();
-    }
-    if constexpr (ADD) {
-      const Matrix values(memory.tiles[VALUE][(use - 1) % STAGES]);
-      memory.rings[VALUE].await(use - 1);
-      pin(out), pin(weights);
-      begin_products();
-      UNROLL for (int i = 0; i < KEYS / 16; ++i) add_product(out, weights[i], values.rows(i));
-      commit_products();
-    }
+    if constexpr (SCORE) start_scores(scores);
+    if constexpr (ADD) start_values();
     pass_turn();
+    bool raised;
     if constexpr (SCORE) {
       await_products<ADD>();
       pin(scores);
       memory.rings[KEY].release(use);
       if (--left == 0) memory.q_ring.release(number);
-      mask(scores, key, last, prefill.window);
-      softmax.weigh(scores, prefill.scale);
-      pin(scores);
-      // Placed here, this loop also stops ptxas from moving the wait for the values' product ahead of the softmax.
+      // New highs come mostly with the first keys and the nearest. Between them, it is cheaper to try the old top.
+      raised = sight.mask(scores, key, prefill.window) || STEP != WITHIN_TASK;
+      if (raised) softmax.raise(scores, prefill.scale);
+      // Placed here, this loop also stops ptxas from moving the wait below ahead of the work above.
       if (left) memory.rings[KEY].await(use + 1);
     }
     if constexpr (ADD) {
@@ -214,9 +206,30 @@ struct Team {
       memory.rings[VALUE].release(use - 1);
     }
     if constexpr (SCORE) {
-      UNROLL for (int i = 0; i < KEYS / 16; ++i) pack_weights<2>(weights[i], scores, i);
+      _Pragma("unroll 1") for (;; raised = true) {
+        if (STEP == WITHIN_TASK && raised) softmax.rescale(out);
+        if (softmax.weigh(scores, weights, prefill.scale, raised)) break;
+        softmax.raise(scores, prefill.scale);
+      }
       key += KEYS, ++use;
     }
+  }
+
+  INLINE void start_scores(float (&scores)[KEYS / 8][4]) const {
+    const Matrix q(memory.q[number % 2] + warp / 4 * 64 * Wide::ROW_BYTES), keys(memory.tiles[KEY][use % STAGES]);
+    begin_products();
+    product_with_transpose<false>(scores, q.columns(0), keys.columns(0));
+    UNROLL for (int i = 1; i < HEAD_DIM / 16; ++i) product_with_transpose<true>(scores, q.columns(i), keys.columns(i));
+    commit_products();
+  }
+
+  INLINE void start_values() {
+    const Matrix values(memory.tiles[VALUE][(use - 1) % STAGES]);
+    memory.rings[VALUE].await(use - 1);
+    pin(out), pin(weights);
+    begin_products();
+    UNROLL for (int i = 0; i < KEYS / 16; ++i) add_product(out, weights[i], values.rows(i));
+    commit_products();
   }
 };
 

@@ -25,11 +25,13 @@ INLINE int sum_before(int value) {
 
 // Writes the pieces of `count` items, the longest first so that short ones fill the gaps at the end, and returns their
 // number. It is a counting sort, with one bucket for each thread.
-template <class Item, class SizeOf, class ItemAt> INLINE int lay_out(Item* items, int count, SizeOf size_of, ItemAt item_at) {
+template <class Item, class SizeOf, class ItemAt>
+INLINE int lay_out(Item* items, int count, SizeOf size_of, ItemAt item_at) {
   __shared__ int starts[THREADS], slots;
   int longest = 1;
   for (int i = threadIdx.x; i < count; i += THREADS) longest = max(longest, size_of(i).cost / size_of(i).pieces);
-  starts[threadIdx.x] = slots = 0;
+  starts[threadIdx.x] = 0;
+  if (threadIdx.x == 0) slots = 0;
   const float buckets_per_cost = (THREADS - 1.0f) / block_reduce<THREADS>(longest, Max());
   const auto bucket = [&](Size size) { return starts + THREADS - 1 - int(size.cost / size.pieces * buckets_per_cost); };
 
@@ -58,15 +60,18 @@ struct Sequences {
 };
 
 // `wave` items fill the card. Pieces add at most `wave` items, and take at most 2 * `wave` slots.
-INLINE void plan_decodes(const Sequences& batch, DecodeItem* items, int capacity, int wave, int min_piece) {
+INLINE void plan_decodes(const Sequences& batch, DecodeItem* items, int capacity, int wave) {
+  constexpr int MIN_PIECE = 128;
   const auto keys = [&](int decode) { return batch.seq_lens[decode] - batch.shared(decode); };
   i64 total = 0;
   for (int i = threadIdx.x; i < batch.decodes; i += THREADS) total += keys(i);
-  const int share = max(int((block_reduce<THREADS>(total, Sum()) + wave - 1) / wave), 1);
+  total = block_reduce<THREADS>(total, Sum());
+  const int share = max(int((total + wave - 1) / wave), 1);
   const auto size_of = [&](int decode) {
-    // If one wave can hold every piece, rounding down keeps it so.
-    const int cost = keys(decode), wanted = batch.decodes < wave ? cost / share : ceil_div(cost, share);
-    return Size{cost, max(min(min(wanted, ceil_div(cost, min_piece)), MAX_DECODE_PIECES), 1)};
+    // Rounding down keeps similar sequences within one wave. Those that stand out would end last, and round up.
+    const int cost = keys(decode);
+    const int wanted = i64(cost) * batch.decodes > total + total / 4 ? ceil_div(cost, share) : cost / share;
+    return Size{cost, max(min(min(wanted, ceil_div(cost, MIN_PIECE)), MAX_DECODE_PIECES), 1)};
   };
   const int count = lay_out(items, batch.decodes, size_of, [&](int decode) {
     return DecodeItem{decode, batch.table(decode), batch.seq_lens[decode], batch.shared(decode)};
@@ -77,7 +82,7 @@ INLINE void plan_decodes(const Sequences& batch, DecodeItem* items, int capacity
 // Cuts every chunk and group into tiles of query rows, and returns their number.
 INLINE int list_tiles(const Sequences& batch, PrefillItem* tiles) {
   __shared__ int count;
-  count = 0;
+  if (threadIdx.x == 0) count = 0;
   __syncthreads();
   for (int i = threadIdx.x; i < batch.chunks + batch.groups; i += THREADS) {
     PrefillItem tile{};
@@ -103,7 +108,7 @@ INLINE int list_tiles(const Sequences& batch, PrefillItem* tiles) {
 
 // Tries to cut the work into pieces that fill the `workers` blocks 1 to MAX_ROUNDS times, and keeps the cut that should
 // end first, if any beats none. Pieces take at most MAX_ROUNDS * `workers` / KV_HEADS slots.
-INLINE int plan_prefill(const Sequences& batch, PrefillItem* tiles, PrefillItem* items, int workers) {
+INLINE void plan_prefill(const Sequences& batch, PrefillItem* tiles, PrefillItem* items, int workers) {
   // In keys: the least that is worth a piece, and the price of starting an item, leaving a piece and merging one.
   constexpr int MIN_PIECE = 256, START = 96, LEAVE = 128, MERGE = 40;
   const int count = list_tiles(batch, tiles);
@@ -132,22 +137,24 @@ INLINE int plan_prefill(const Sequences& batch, PrefillItem* tiles, PrefillItem*
     const float time = fmaxf(block_reduce<THREADS>(longest, Max()), ceil_div(pieces * KV_HEADS, workers) * mean);
     if (time < best_time) best = rounds, best_time = time;
   }
-  return lay_out(items, count, [&](int tile) { return size_for(tile, best); }, [&](int tile) { return tiles[tile]; });
+  const auto size_of = [&](int tile) { return size_for(tile, best); };
+  const int used = lay_out(items, count, size_of, [&](int tile) { return tiles[tile]; });
+  // A block stops at its first unused item, which is less than two rounds away.
+  for (int i = threadIdx.x; i < ceil_div(2 * workers, KV_HEADS); i += THREADS) items[used + i] = {};
 }
 
 // `group_table` is null if the step launches nothing for groups.
 extern "C" __global__ void __launch_bounds__(THREADS)
 attention_plan(const int* counts, const int* rows, const int* query_starts, const int* seq_lens, const int* group_table,
                const int* shared_lens, int table_stride, u32* arrivals, int arrival_count, DecodeItem* decode_items,
-               int decode_capacity, int wave, int min_piece, PrefillItem* tiles, PrefillItem* prefill_items,
-               int* prefill_count, int workers) {
+               int decode_capacity, int wave, PrefillItem* tiles, PrefillItem* prefill_items,
+               int workers) {
   const Sequences batch{counts[0], counts[1], group_table ? counts[2] : 0, rows, query_starts, seq_lens, group_table,
                         shared_lens, table_stride};
   if (blockIdx.x == 0) {
     for (int i = threadIdx.x; i < arrival_count; i += THREADS) arrivals[i] = 0;
-    if (decode_items) plan_decodes(batch, decode_items, decode_capacity, wave, min_piece);
+    if (decode_items) plan_decodes(batch, decode_items, decode_capacity, wave);
   } else {
-    const int count = plan_prefill(batch, tiles, prefill_items, workers);
-    if (threadIdx.x == 0) *prefill_count = count;
+    plan_prefill(batch, tiles, prefill_items, workers);
   }
 }

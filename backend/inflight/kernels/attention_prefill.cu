@@ -14,7 +14,8 @@ INLINE void fetch(const Prefill& prefill, const Task& task, int first_key, u8* t
   for (int part = warp_id(); part < KEYS / 8; part += WARPS) {
     const int row = part / 2 * 16, key = first_key + row, valid = task.item.length - key;
     const int block = prefill.table[task.item.table + min(key, task.item.length - 1) / BLOCK_SIZE];
-    copy_side<KEYS>(shared_address(tile), row, prefill.cache + head_offset(block, task.head), key % BLOCK_SIZE, part % 2, valid);
+    const u8* head = prefill.cache + head_offset(block, task.head);
+    copy_side<KEYS>(shared_address(tile), row, head, key % BLOCK_SIZE, part % 2, valid);
   }
   commit_copies();
 }

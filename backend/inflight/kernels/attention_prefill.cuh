@@ -34,10 +34,10 @@ struct Task {
 
 #define PREFILL_PARAMETERS                                                                                        \
   const COMPUTE *q, int q_stride, const u8 *cache, const int *table, OUT *out, float scale, float out_factor,     \
-      int window, COMPUTE *group_out, float *group_log_sums, const PrefillItem *items, const int *item_count,     \
-      u32 *arrivals, WarpPartial *partials
+      int window, COMPUTE *group_out, float *group_log_sums, const PrefillItem *items, u32 *arrivals,             \
+      WarpPartial *partials
 #define PREFILL_ARGUMENTS \
-  q, q_stride, cache, table, out, scale, out_factor, window, group_out, group_log_sums, items, item_count, arrivals, partials
+  q, q_stride, cache, table, out, scale, out_factor, window, group_out, group_log_sums, items, arrivals, partials
 
 struct Prefill {
   const COMPUTE* q;
@@ -50,7 +50,6 @@ struct Prefill {
   COMPUTE* group_out;
   float* group_log_sums;
   const PrefillItem* items;
-  const int* item_count;
   u32* arrivals;
   WarpPartial* partials;
 
@@ -59,8 +58,8 @@ struct Prefill {
     for (;;) {
       const u32 index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
       ++round;
-      if (index >= __ldg(item_count) * KV_HEADS) return {};
       Task task{items[index / KV_HEADS], {}, int(index % KV_HEADS)};
+      if (task.item.length == 0) return task;
       if (task.item.is_group() && window != NO_WINDOW) continue;  // the decode kernel reads the whole window
       const int begin = max(task.item.last_key(0) + 1 - window, 0) & -BLOCK_SIZE;
       task.keys = share_of_keys<KEYS>(begin, task.item.last_key(ROWS - 1) + 1, task.item.cut);
@@ -75,11 +74,11 @@ struct Prefill {
     softmax.gather();
     if (task.item.cut.pieces > 1 && !merge(task, warp, softmax.rows, sums)) return;
     UNROLL for (int h = 0; h < 2; ++h) {
-      const int first = warp * 16 + 8 * h, mine = first + lane_id() / 4;
+      const int first = warp * 16 + 8 * h;
       const float inverse = softmax.rows[h].inverse();
       if (task.item.is_group()) {
         store_rows<INTERLEAVED>(group_out, task, first, sums, h, inverse, staging);
-        if (mine < task.item.rows) group_log_sums[task.offset(mine, HEADS, 1)] = softmax.rows[h].log_sum();
+        group_log_sums[task.offset(first + lane_id() / 4, HEADS, 1)] = softmax.rows[h].log_sum();
       } else {
         store_rows<INTERLEAVED>(out, task, first, sums, h, inverse * out_factor, staging);
       }
@@ -107,7 +106,7 @@ struct Prefill {
 
     clear(sums);
     rows[0] = rows[1] = {};
-    _Pragma("unroll 1") for (int piece = 0; piece < cut.pieces; ++piece) {
+    _Pragma("unroll 2") for (int piece = 0; piece < cut.pieces; ++piece) {
       const WarpPartial& found = partials[place(piece)];
       const auto log_sums = load_fresh(&found.log_sums[lane]);
       const Weights::Factors factors[2] = {rows[0].absorb(log_sums[0], 1.0f), rows[1].absorb(log_sums[1], 1.0f)};
@@ -122,7 +121,8 @@ struct Prefill {
     return true;
   }
 
-  // Eight rows go through shared memory, so that they reach global memory in whole lines.
+  // Eight rows go through shared memory, so that they reach global memory in whole lines. Rows past the tile's end
+  // are copies of its last one and land on it, which is cheaper than a branch.
   template <bool INTERLEAVED, class T>
   static INLINE void store_rows(T* to, const Task& task, int first, const Accumulators& sums, int h, float factor,
                                 Staging& staging) {
@@ -140,11 +140,12 @@ struct Prefill {
     Vec<u32, 4> chunks[2][LINES];
     UNROLL for (int i = 0; i < 2; ++i)
       UNROLL for (int line = 0; line < LINES; ++line)
-        if (exists(line)) chunks[i][line] = reinterpret_cast<const Vec<u32, 4>*>(staging.rows[row + 4 * i])[line * 8 + chunk];
+        if (exists(line))
+          chunks[i][line] = reinterpret_cast<const Vec<u32, 4>*>(staging.rows[row + 4 * i])[line * 8 + chunk];
     UNROLL for (int i = 0; i < 2; ++i) {
       auto* lines = reinterpret_cast<Vec<u32, 4>*>(to + task.offset(first + row + 4 * i, HEADS * HEAD_DIM)) + chunk;
       UNROLL for (int line = 0; line < LINES; ++line)
-        if (exists(line) && first + row + 4 * i < task.item.rows) lines[line * 8] = chunks[i][line];
+        if (exists(line)) lines[line * 8] = chunks[i][line];
     }
     __syncwarp();
   }

@@ -10,7 +10,7 @@ template <int HALVES> struct WarpAttention {
   static constexpr int STEPS = HEAD_DIM / 16;
 
   u32 q[STEPS][4] = {};
-  int last[HALVES];  // the last key that each of the lane's rows sees
+  Sight<HALVES> sight;
   float out[HEAD_DIM / 8][4] = {};
   Softmax<HALVES> softmax;
 
@@ -25,20 +25,18 @@ template <int HALVES> struct WarpAttention {
         q[step][h] = pairs[step * 8 + lane_id() % 4], q[step][2 + h] = pairs[step * 8 + 4 + lane_id() % 4];
       }
     }
-    last[h] = last_key;
+    sight.last[h] = last_key;
   }
 
   template <int TILE> INLINE void attend(const u8* tile, int first_key, int window, float scale) {
     float scores[TILE / 8][4] = {};
     UNROLL for (int row = 0; row < TILE; row += 16) score<TILE>(tile, row, scores[row / 8], scores[row / 8 + 1]);
-    mask(scores, first_key, last, window);
-    softmax.weigh(scores, scale);
+    sight.mask(scores, first_key, window);
+    softmax.raise(scores, scale);
     softmax.rescale(out);
-    UNROLL for (int row = 0; row < TILE; row += 16) {
-      u32 weights[4];
-      pack_weights<HALVES>(weights, scores, row / 16);
-      add_values<TILE>(tile, row, weights);
-    }
+    u32 weights[TILE / 16][4];
+    softmax.weigh(scores, weights, scale);
+    UNROLL for (int row = 0; row < TILE; row += 16) add_values<TILE>(tile, row, weights[row / 16]);
   }
 
  private:

@@ -26,7 +26,7 @@ struct alignas(16) PrefillItem {
   int first_row, rows;
   int position;  // of `token`. A group is placed just past its shared keys, and so sees them all.
   int table;
-  int length;
+  int length;  // 0 marks an unused item
   Cut cut;
 
   INLINE bool is_group() const { return position == length; }
@@ -57,7 +57,10 @@ template <int TILE> INLINE KeyRange share_of_keys(int begin, int end, Cut& cut) 
 // for the next layer.
 INLINE bool arrives_last(u32* arrivals, int pieces) {
   u32 before;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(arrivals), "r"(pieces - 1) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(arrivals), "r"(pieces - 1)
+               : "memory");
   return before == pieces - 1;
 }
 

@@ -8,7 +8,9 @@ struct Barrier {
   INLINE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
-  INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   INLINE void arrive_as_warp() {
     if (lane_id() == 0) arrive();
   }
@@ -20,8 +22,8 @@ struct Barrier {
   INLINE void include_bulk_copy(u32 to, const void* from, int bytes) {
     asm volatile(
         "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %3;\n"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(shared_address(this)),
-        "r"(to), "l"(from), "r"(bytes)
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];"
+        ::"r"(shared_address(this)), "r"(to), "l"(from), "r"(bytes)
         : "memory");
   }
   // Waits for the end of a phase. Phases count from 0, and phase -1 has already ended.
@@ -54,11 +56,19 @@ template <int N> struct Ring {
 // Orders ordinary accesses to shared memory with those of wgmma and bulk copies.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <int THREADS> INLINE void sync_named(int id) { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory"); }
-template <int THREADS> INLINE void arrive_named(int id) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory"); }
+template <int THREADS> INLINE void sync_named(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
+}
+template <int THREADS> INLINE void arrive_named(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
+}
 
-template <int REGISTERS> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
-template <int REGISTERS> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+template <int REGISTERS> INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+template <int REGISTERS> INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
 
 // Describes a matrix in the 128-byte swizzle, whose panels of eight rows follow each other.
 template <int ROW_BYTES> struct Operand {
@@ -73,7 +83,9 @@ template <int ROW_BYTES> struct Operand {
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> INLINE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from moving work on these registers across this point. It cannot see wgmma still using them.
 template <class T, int N> INLINE void pin(T (&x)[N][4]) {
@@ -98,8 +110,10 @@ template <class T, int N> INLINE void pin(T (&x)[N][4]) {
 
 // c[64 x 128] = a[64 x 16] b[128 x 16]^T, added to c if ADD
 template <bool ADD> INLINE void product_with_transpose(float (&c)[16][4], u64 a, u64 b) {
-  if constexpr (ADD) asm volatile(WGMMA(128) " {" FIRST_64 "}, %64, %65, 1, 1, 1, 0, 0;" : EACH_64("+f") : "l"(a), "l"(b));
-  else asm volatile(WGMMA(128) " {" FIRST_64 "}, %64, %65, 0, 1, 1, 0, 0;" : EACH_64("=f") : "l"(a), "l"(b));
+  if constexpr (ADD)
+    asm volatile(WGMMA(128) " {" FIRST_64 "}, %64, %65, 1, 1, 1, 0, 0;" : EACH_64("+f") : "l"(a), "l"(b));
+  else
+    asm volatile(WGMMA(128) " {" FIRST_64 "}, %64, %65, 0, 1, 1, 0, 0;" : EACH_64("=f") : "l"(a), "l"(b));
 }
 
 // c[64 x 8 N] += a[64 x 16] b[16 x 8 N]

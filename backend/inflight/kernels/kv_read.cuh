@@ -43,7 +43,9 @@ template <bool HIGH> INLINE u32 widen(u32 bytes, u32 scales) {
     pair = __byte_perm(bytes, 0, HIGH ? 0x3424 : 0x1404);
     return multiply_halves(pair & 0x80008000 | (pair & 0x7f007f00) >> 1, 0x5c005c00);
   } else {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(HIGH ? bytes >> 16 : bytes)));
+    u16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[HIGH]));
     return pair;
   }
 }

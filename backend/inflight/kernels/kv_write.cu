@@ -84,7 +84,8 @@ kv_write(const DATA* qkv, const float* row_scales, const float* col_scale, const
   if constexpr (SCALED) __builtin_assume(col_scale != nullptr);
   if constexpr (BIASED) __builtin_assume(bias != nullptr);
   const int position = positions[token], slot = slots[token];
-  const Scaled<DATA, MODEL> source(qkv, row_scales, SCALED ? col_scale : nullptr, BIASED ? bias : nullptr, token, stride);
+  const Scaled<DATA, MODEL> source(qkv, row_scales, SCALED ? col_scale : nullptr, BIASED ? bias : nullptr,
+                                   token, stride);
   float x[HEADS_PER_TEAM][8];
   UNROLL for (int i = 0; i < HEADS_PER_TEAM; ++i) {
     const int at = min(first_head + i, ALL_HEADS - 1) * HEAD_DIM + column;
@@ -97,7 +98,8 @@ kv_write(const DATA* qkv, const float* row_scales, const float* col_scale, const
   UNROLL for (int i = 0; i < HEADS_PER_TEAM; ++i) {
     const int head = first_head + i;
     const bool is_q = head < HEADS, is_v = head >= HEADS + KV_HEADS;
-    if constexpr (NORMED) normalize(x[i], is_q ? q_weight : is_v ? nullptr : k_weight, is_q ? q_eps : k_eps, column, owner);
+    if constexpr (NORMED)
+      normalize(x[i], is_q ? q_weight : is_v ? nullptr : k_weight, is_q ? q_eps : k_eps, column, owner);
 #if ROTARY_DIM
     rotation.apply(x[i], !is_v);
 #endif

@@ -22,7 +22,8 @@ template <bool ONCE = false> INLINE void copy_async(u32 to, const void* from, in
   if constexpr (ONCE) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(bytes), "l"(policy)
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+                 ::"r"(to), "l"(from), "r"(bytes), "l"(policy)
                  : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
@@ -45,7 +46,8 @@ template <bool TRANSPOSE, int N> INLINE void load_matrices(u32 (&m)[N], u32 row)
 
 // c[16 x 8] += a[16 x 16] b[16 x 8]
 INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32" OPERAND_TYPES ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32" OPERAND_TYPES ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }

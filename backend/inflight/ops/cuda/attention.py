@@ -44,7 +44,6 @@ class Plan:
     decode: _Work | None = None
     decode_items: int = 0
     prefill: _Work | None = None
-    prefill_count: Tensor | None = None
     # What the prefill kernel hands to the decode kernel: each decode's result over its group's shared keys.
     group_out: Tensor | None = None
     group_log_sums: Tensor | None = None
@@ -75,7 +74,7 @@ class CudaAttention:
 
     def plan(self, batch: Batch) -> Plan:
         kernels, shape = self._kernels, self.shape
-        many = batch.max_decodes >= 2 * self._wave(kernels.many_decodes)
+        many = batch.max_decodes > self._wave(kernels.few_decodes)
         plan = Plan(kernels.many_decodes if many else kernels.few_decodes)
         if not kernels.tensor_cores:
             return plan
@@ -93,10 +92,9 @@ class CudaAttention:
             most_tiles = batch.token_ids.numel() * kernels.group // kernels.prefill_rows
             most_tiles += batch.max_chunks + batch.max_groups
             tiles = self._empty(most_tiles * ITEM_BYTES)
-            items = self._empty((most_tiles + prefill_slots) * ITEM_BYTES)
+            items = self._empty((most_tiles + prefill_slots + 2 * self._multiprocessors) * ITEM_BYTES)
             partials = self._empty(prefill_slots * kernels.prefill_partial_bytes)
             plan.prefill = _Work(items, arrivals[decode_slots:], partials)
-            plan.prefill_count = self._empty(1, torch.int32)
         if batch.max_groups:
             plan.group_out = self._empty(batch.max_decodes * shape.heads * shape.head_dim, kernels.compute)
             plan.group_log_sums = self._empty(batch.max_decodes * shape.heads, torch.float32)
@@ -116,10 +114,8 @@ class CudaAttention:
             plan.decode.items if plan.decode else None,
             plan.decode_items,
             wave,
-            plan.tiling.min_piece,
             tiles,
             plan.prefill.items if plan.prefill else None,
-            plan.prefill_count,
             self._multiprocessors,
         )
         return plan
@@ -170,7 +166,7 @@ class CudaAttention:
 
         groups = (plan.group_out, plan.group_log_sums)
         if (work := plan.prefill) and (batch.max_chunks or window == NO_WINDOW):
-            scratch = (work.items, plan.prefill_count, work.arrivals, work.partials)
+            scratch = (work.items, work.arrivals, work.partials)
             kernels.prefill(out.dtype)(self._multiprocessors, kernels.prefill_threads, *common, *groups, *scratch)
         if work := plan.decode:
             blocks, threads = plan.decode_items * kernels.decode_units, 32 * plan.tiling.warps

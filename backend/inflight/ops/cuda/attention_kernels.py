@@ -25,7 +25,6 @@ class DecodeTiling:
     warps: int
     stages: int  # tiles of 16 keys that each warp has on their way
     resident: int  # blocks on a multiprocessor
-    min_piece: int  # a sequence is not cut into pieces much shorter than this
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -87,16 +86,10 @@ class AttentionKernels:
             KEYS=self._prefill_keys,
             MAX_ROUNDS=MAX_ROUNDS,
         )
-        self.few_decodes = self.many_decodes = self.decode_tiling(warps=4, ring_bytes=16 * _KIB, min_piece=128)
-
-    def decode_tiling(self, warps: int, ring_bytes: int, min_piece: int) -> DecodeTiling:
-        """The nearest that fits this shape and card."""
-        stages = min(max(ring_bytes // (16 * self.token_bytes), 2), 8)
-        while warps * self._decode_warp_bytes(stages) + _KIB > self._shared_bytes:
-            warps //= 2
-        warps_by_registers = 16 if self.shape.head_dim <= 64 else 12 if self.shape.head_dim <= 128 else 8
-        resident = self._shared_bytes // (warps * self._decode_warp_bytes(stages) + _KIB)
-        return DecodeTiling(warps, stages, max(min(resident, warps_by_registers // warps), 1), min_piece)
+        # A large block needs fewer pieces to fill the card. Small ones cover each other's starts and ends.
+        self.few_decodes = self._decode_tiling(warps=8, ring_bytes=16 * _KIB, resident=1)
+        fit_in_registers = 4 if shape.head_dim <= 64 else 3 if shape.head_dim <= 128 else 2
+        self.many_decodes = self._decode_tiling(warps=4, ring_bytes=8 * _KIB, resident=fit_in_registers)
 
     def write_for(self, layer: AttentionLayer, data: torch.dtype, scaled: bool, biased: bool, heads: int) -> Kernel:
         """The kernel that writes a layer's keys and values, in which a team of lanes takes `heads` heads."""
@@ -107,6 +100,13 @@ class AttentionKernels:
         lanes = 1 << (self.shape.head_dim // 8 - 1).bit_length()
         teams = tokens * _ceil_div(self.shape.heads + 2 * self.shape.kv_heads, heads_per_team)
         return _ceil_div(teams * lanes, WRITE_THREADS)
+
+    def _decode_tiling(self, warps: int, ring_bytes: int, resident: int) -> DecodeTiling:
+        """The nearest that fits in shared memory."""
+        stages = min(max(ring_bytes // (16 * self.token_bytes), 2), 8)
+        while not (fitting := self._shared_bytes // (warps * self._decode_warp_bytes(stages) + _KIB)):
+            warps //= 2
+        return DecodeTiling(warps, stages, min(resident, fitting))
 
     def _decode_warp_bytes(self, stages: int) -> int:
         return max(stages * 16 * self.token_bytes, self.decode_partial_bytes)
@@ -143,7 +143,11 @@ class AttentionKernels:
         defines = {"OUT": out, "WARPS": self.prefill_warps, "KEYS": self._prefill_keys}
         if self._hopper:
             return self._kernel(
-                "attention_hopper", self._shared_bytes - _KIB, TURNS=1, STAGES=256 // self.shape.head_dim, **defines
+                "attention_hopper",
+                self._shared_bytes - _KIB,
+                TRY_OLD_TOP=True,
+                STAGES=256 // self.shape.head_dim,
+                **defines,
             )
         staging = self.prefill_warps * 8 * (self.shape.head_dim * 2 + 16)
         return self._kernel("attention_prefill", 2 * self._prefill_keys * self.token_bytes + staging, **defines)
