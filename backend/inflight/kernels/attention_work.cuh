@@ -64,7 +64,7 @@ INLINE bool arrives_last(u32* arrivals, int pieces) {
   return before == pieces - 1;
 }
 
-// Reads what another block of this launch stored, which L1 may not know of.
+// Reads past L1, which may not know what another block of this launch stored.
 template <class T> INLINE T load_fresh(const T* from) {
   static_assert(sizeof(T) == 16);
   T value;

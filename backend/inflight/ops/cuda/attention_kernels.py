@@ -145,7 +145,6 @@ class AttentionKernels:
             return self._kernel(
                 "attention_hopper",
                 self._shared_bytes - _KIB,
-                TRY_OLD_TOP=True,
                 STAGES=256 // self.shape.head_dim,
                 **defines,
             )
