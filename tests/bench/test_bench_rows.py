@@ -13,6 +13,7 @@ from inflight.bench.served import Prompts
 from inflight.bench.shapes import SHAPES, write_shape
 from inflight.bench.trace import BenchError, Trace
 from inflight.errors import OptionError
+from vocabularies import sentencepiece_tokenizer
 
 
 def test_every_row_parses_but_int4_is_refused_by_name():
@@ -113,3 +114,13 @@ def test_prompt_texts_tokenize_to_their_length(tmp_path, model):
     jobs = Workload(model=model, requests=200, input="1-300").jobs(prompts.pool)
     encoded = AutoTokenizer.from_pretrained(folder)(prompts.texts(jobs.prompts)).input_ids
     assert [ids[1:] for ids in encoded] == [prompt[1:].tolist() for prompt in jobs.prompts]
+
+
+def test_prompt_texts_leave_room_for_a_bos(tmp_path):
+    from transformers import AutoTokenizer
+
+    sentencepiece_tokenizer(tmp_path)
+    prompts = Prompts(str(tmp_path), add_special_tokens=True)
+    jobs = Workload(model="any", requests=50, input="2-60").jobs(prompts.pool)
+    encoded = AutoTokenizer.from_pretrained(tmp_path)(prompts.texts(jobs.prompts)).input_ids
+    assert list(map(len, encoded)) == list(map(len, jobs.prompts))

@@ -39,16 +39,18 @@ class Prompts:
         self._special = add_special_tokens
         self._added = len(encode(self._tokenizer, [""], add_special_tokens)[0])
         self._words = {i: token[1:] for token, i in self._tokenizer.get_vocab().items() if _WORD.fullmatch(token)}
-        # A word's token need not be what its spelling encodes to.
-        pairs = encode(self._tokenizer, [f"a {word}" for word in self._words.values()], False)
+        # A text's first word has no space before it, and a word's token need not be what its spelling encodes to.
+        shortest = sorted(self._words.values(), key=len)
+        self._first = next((word for word in shortest if len(encode(self._tokenizer, [word], False)[0]) == 1), "")
+        pairs = encode(self._tokenizer, [f"{self._first} {word}" for word in self._words.values()], False)
         self.pool = np.array([i for i, pair in zip(self._words, pairs, strict=True) if pair[1:] == [i]])
         if not len(self.pool):
             raise BenchError("the tokenizer has no whole words to make prompts from")
 
     def texts(self, prompts: list[np.ndarray]) -> list[str]:
-        """The first word is "a", which is one token whether or not a space is put before it."""
+        """A prompt's first tokens give way to the tokenizer's special ones and the first word."""
         words = self._words
-        return [" ".join(["a", *map(words.__getitem__, p[1 + self._added :].tolist())]) for p in prompts]
+        return [" ".join([self._first, *map(words.__getitem__, p[1 + self._added :].tolist())]) for p in prompts]
 
     def count_tokens(self, texts: list[str]) -> int:
         return sum(map(len, encode(self._tokenizer, texts, self._special)))
