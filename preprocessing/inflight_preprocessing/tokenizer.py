@@ -1,4 +1,4 @@
-"""Loads a checkpoint's tokenizer so that it gives transformers' ids, without importing transformers."""
+"""Loads a checkpoint's tokenizer so that it gives transformers' ids, for the usual classes without importing it."""
 
 import json
 import os
@@ -9,14 +9,26 @@ from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
 
 from inflight_preprocessing.files import TokenizerError, load_with_transformers, tokenizer_folder
 
+# For any other class, transformers is asked what it makes of tokenizer.json, unless that would take remote code.
+_KNOWN_CLASSES = (
+    "",
+    "PreTrainedTokenizer",
+    "TokenizersBackend",
+    "LlamaTokenizer",
+    "GPT2Tokenizer",
+    "GPTNeoXTokenizer",
+    "Qwen2Tokenizer",
+)
+_IGNORE_THE_CLASS = ("mistral", "mixtral")  # model types for which transformers takes tokenizer.json as it is
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
 def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Tokenizer:
     """Loads the tokenizer of a folder or a hub name. It neither pads nor truncates."""
     folder = tokenizer_folder(name_or_folder)
-    if (folder / "tokenizer.json").is_file():
-        tokenizer = _load_directly(folder)
+    settings = _read_settings(folder)
+    if (folder / "tokenizer.json").is_file() and (_class_name(settings) in _KNOWN_CLASSES or "auto_map" in settings):
+        tokenizer = _load_directly(folder, settings)
     else:
         tokenizer = load_with_transformers(folder).backend_tokenizer
     tokenizer.no_padding()
@@ -35,26 +47,31 @@ def named_token_id(name_or_folder: str | os.PathLike[str], tokenizer: Tokenizer,
     return tokenizer.token_to_id(_content(token)) if token else None
 
 
-def _load_directly(folder: Path) -> Tokenizer:
+def _load_directly(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     path = folder / "tokenizer.json"
     try:
         tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # tokenizers raises a bare Exception
         raise TokenizerError(f"cannot read {path}: {error}") from error
-    settings = _read_settings(folder)
     _add_tokens(tokenizer, settings)
-    _apply_class(tokenizer, settings)
+    if _read_json(folder / "config.json").get("model_type") not in _IGNORE_THE_CLASS:
+        _apply_class(tokenizer, settings)
     return tokenizer
 
 
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (OSError, TypeError, ValueError) as error:
+        raise TokenizerError(f"cannot read {path}: {error}") from error
+
+
 def _read_settings(folder: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-        try:
-            settings |= json.loads(path.read_bytes()) if path.is_file() else {}
-        except (OSError, TypeError, ValueError) as error:
-            raise TokenizerError(f"cannot read {path}: {error}") from error
-    return settings
+    return _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+
+
+def _class_name(settings: dict[str, Any]) -> str:
+    return (settings.get("tokenizer_class") or "").removesuffix("Fast")
 
 
 def _content(token: str | dict[str, Any]) -> str:
@@ -80,7 +97,7 @@ def _add_tokens(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
 
 def _apply_class(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
     """Makes the changes with which transformers' tokenizer classes override tokenizer.json."""
-    name = (settings.get("tokenizer_class") or "").removesuffix("Fast")
+    name = _class_name(settings)
     prefix_space = settings.get("add_prefix_space")
     if name == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
         scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"

@@ -45,7 +45,7 @@ def assert_ids_equal_transformers(location):
     assert named_token_id(location, tokenizer, "eos_token") in (reference.eos_token_id, None)
 
 
-@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2", "EleutherAI/pythia-14m"])
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2", "EleutherAI/pythia-14m", "google/flan-t5-small"])
 def test_hub_tokenizers_give_the_ids_of_transformers(name):
     assert_ids_equal_transformers(name)
 
@@ -55,7 +55,9 @@ def test_byte_level_tokenizer_gives_the_ids_of_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}])
-def test_llama_2_file_gives_the_ids_of_transformers(folder, settings):
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_llama_2_file_gives_the_ids_of_transformers(folder, settings, model_type):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     path = str(folder / "tokenizer.json")
     old = Tokenizer.from_file(path)
     old.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])

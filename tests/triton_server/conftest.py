@@ -48,6 +48,7 @@ def tight_server(split_checkpoint):
     values = {
         "device": "cpu",
         "tokenizer_dir": tokenizer,
+        "skip_special_tokens": False,
         "max_batch_size": 1,
         "max_queue_size": 2,
         "unstreamed_timeout_seconds": 2,

@@ -74,6 +74,13 @@ def test_eos_ends_the_text_and_leaves_no_mark(server, model):
     assert generate(server, model, **request, end_id=-1)["text_output"].startswith(ANSWER + CYCLE)
 
 
+@each_text_model
+def test_special_tokens_can_be_kept(tight_server, model):
+    assert generate(tight_server, model, **request_for(model, QUESTION, end_id=-1))["text_output"].startswith(
+        f"{ANSWER}</s>"
+    )
+
+
 @each_entry_model
 @pytest.mark.parametrize("streamed", [False, True])
 def test_an_answer_may_be_empty(stream, tokenizer, model, streamed):

@@ -1,18 +1,22 @@
 """Starting, failing and stopping."""
 
 import os
+import queue
 import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from calls import (
     ENTRY_MODELS,
+    PATIENCE,
     TEXT_MODELS,
     Stream,
     generate,
@@ -27,9 +31,11 @@ from scripted import FOREVER
 from inflight import CheckpointError, EngineError
 from inflight.executor import client
 from inflight.options import EngineOptions
+from inflight.request import Request, SamplingParams
 from inflight.triton import installation, rendezvous
 from inflight.triton.installation import LaunchError
-from inflight.triton.launcher import Address, running_server
+from inflight.triton.launcher import Address, Server, running_server
+from inflight.triton.repository import write_repository
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -122,6 +128,43 @@ def test_the_engine_process_raises_what_loading_raised(tmp_path, monkeypatch):
         monkeypatch.setenv(client.PYTHON_VARIABLE, python)
         with pytest.raises(EngineError, match=cause):
             client.EngineProcess(options, tmp_path, print)
+
+
+def test_a_client_that_stops_reading_or_leaves_holds_up_nobody(checkpoint):
+    outputs, gate = queue.SimpleQueue(), threading.Event()
+    prompt = np.array([1, 5], np.int32).tobytes()
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        engine = client.EngineProcess(
+            EngineOptions(engine_dir=str(checkpoint), device="cpu"), Path(folder), outputs.put
+        )
+        try:
+            guest = client.EngineClient.connect(Path(folder), lambda output: gate.wait(PATIENCE))
+            guest.submit(Request(1, prompt, SamplingParams(max_tokens=FOREVER), stream=True))
+            wait_until(lambda: engine.stats.steps > 1000)  # more messages than the guest's socket holds
+            engine.submit(Request(2, prompt, SamplingParams(max_tokens=3)))
+            assert [(finish.id, finish.reason) for finish in outputs.get(timeout=PATIENCE).finished] == [(2, "length")]
+            gate.set()
+            guest.close()
+            wait_until(lambda: engine.stats.running == 0, 10)
+            assert engine.stats.free_blocks == engine.stats.total_blocks
+        finally:
+            engine.close()
+
+
+def test_bls_finds_the_engine_again_after_the_core_is_reloaded(checkpoint, tmp_path):
+    write_repository(tmp_path, str(checkpoint), {"device": "cpu"})
+    flags = ["--model-control-mode=explicit", "--load-model=tensorrt_llm_bls"]
+    with Server(tmp_path, Address(), flags=flags) as server, Stream(server) as stream:
+
+        def answer():
+            return generate(server, "tensorrt_llm_bls", **request_for("tensorrt_llm_bls"))
+
+        for _ in range(2):
+            assert "'tensorrt_llm' (tensorrt_llm_model_name) is not running" in answer()["error"]
+            stream.client.load_model("tensorrt_llm")
+            assert answer()["finish_reason"] == "length"
+            stream.client.unload_model("tensorrt_llm")
+            wait_until(lambda: not rendezvous.server_folders(server.process.pid))
 
 
 def test_a_busy_port_is_named(checkpoint):

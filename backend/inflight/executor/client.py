@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import socket
 import subprocess
@@ -83,6 +84,9 @@ class EngineClient:
         self._thread.join()
         self._connection.close()
 
+    def _on_end(self, failure: str) -> None:
+        """Called once, when the connection has ended."""
+
     def _write(self, message: object) -> None:
         data = frame(message)
         with self._write_lock, contextlib.suppress(OSError):  # the reading thread reports a lost connection
@@ -102,6 +106,7 @@ class EngineClient:
         finally:
             with self._open_lock:
                 self.failure = failure
+            self._on_end(failure)
             self._on_output(
                 StepOutput(finished=[Finish(id, "error", [], error=failure, error_kind="engine") for id in self._open])
             )
@@ -128,14 +133,20 @@ class EngineProcess(EngineClient):
             connection.close()
             raise _load_error(answer, self._reap())
         self.info, self.stats = answer.info, answer.stats
+        self._stopping = False
         super().__init__(connection, on_output, messages)
 
     def close(self) -> None:
         """Lets the open requests of every client finish, for a while, and stops the engine."""
+        self._stopping = True
         self._write(Stop())
         self._reap()
         self._thread.join()
         super().close()
+
+    def _on_end(self, failure: str) -> None:
+        if not self._stopping:
+            logging.getLogger("inflight").error("Requests fail from now on, because %s", failure)
 
     def _reap(self) -> int:
         with self._process:

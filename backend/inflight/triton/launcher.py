@@ -145,7 +145,7 @@ class Server:
 
     def wait(self) -> None:
         """Returns when something else has stopped the server, and raises if it crashed."""
-        if (status := self.process.wait()) not in (0, -signal.SIGKILL):
+        if status := self.process.wait():
             raise LaunchError(f"the server ended with status {status}: {self._log.cause()}")
 
     def __exit__(self, *exception: object) -> None:
