@@ -53,7 +53,8 @@ class EnsembleReply(IdsReply):
 
     def outputs(self, tokens: list[int], summary: Summary) -> list[Any]:
         now = time.monotonic()
-        check = now - self._checked >= self._check_period
+        # The look costs `postprocessing` a round trip, and merged tokens mean that it is the bottleneck.
+        check = now - self._checked >= self._check_period and (len(tokens) == 1 or self.chunks % 4 == 0)
         if check:
             self._checked = now
         context = [] if self.state else self.prompt[-PROMPT_CONTEXT:].tolist()
