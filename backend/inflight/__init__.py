@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from inflight.errors import CheckpointError, EngineError, InflightError, OptionError, OverloadError, RequestError
-from inflight.request import Result, SamplingParams
+from inflight.params import SamplingParams
+from inflight.result import Result
 
 if TYPE_CHECKING:
     from inflight.executor.executor import Executor

@@ -44,6 +44,10 @@ class EngineOptions:
         help="`guaranteed_no_evict` starts a request only if it fits with all of its `max_tokens`. "
         "`max_utilization` expects requests to end as early as recent ones did, and pauses the newest if they do not.",
     )
+    batching_strategy: Literal["inflight_fused_batching", "inflight_batching", "v1"] = option(
+        "inflight_fused_batching",
+        help="`v1` is static batching: a batch runs to its end before the next starts. The other two are the same.",
+    )
     enable_chunked_context: bool = option(
         True, help="Spread a prompt over several steps. If false, prompts are limited to `max_num_tokens`."
     )
@@ -58,8 +62,28 @@ class EngineOptions:
         None, low=1, help="Most tokens in the KV cache. Default: no cap on a GPU; 2 GiB of them on a CPU."
     )
     max_attention_window_size: int | None = option(
-        None, low=1, help="A token attends to at most this many tokens, itself included. Default: the model's window."
+        None,
+        low=1,
+        help="A token attends to at most this many tokens, itself included, and blocks behind that are freed. "
+        "Default: the model's window.",
     )
+    kv_cache_host_memory_bytes: int = option(
+        0, low=0, help="Host memory that keeps cached prefixes once the KV cache needs their blocks."
+    )
+
+    max_beam_width: int = option(16, low=1, high=128, help="The largest `beam_width` that a request may ask for.")
+    normalize_log_probs: bool = option(
+        False, help="Report a token's log-probability among the `top_k` tokens alone; a greedy token's is then 0."
+    )
+    max_returned_logits_bytes: int = option(
+        2**28, low=0, help="Most logits that one request may ask for, counted as float32 and with all of `max_tokens`."
+    )
+    logits_post_processors: str | None = option(
+        None,
+        help="`NAME=MODULE.FUNCTION`, several joined by `;`. A request that names one has it called as "
+        "`function(logits, token_ids)` before each token, to change the logits in place.",
+    )
+
     cuda_graph_mode: bool = option(True, help="Replay small steps from CUDA graphs.")
     profile_steps: str | None = option(
         None, help="`FIRST-LAST`: profile these steps. The trace goes to the temporary folder, and the log names it."

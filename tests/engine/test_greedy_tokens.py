@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+
 from checkpoints import FAMILIES, tiny_checkpoint
 from driving import engine_for, generate
-
 from inflight import SamplingParams
 
 REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-14m"]

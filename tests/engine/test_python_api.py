@@ -1,7 +1,7 @@
+import re
 import threading
 
 import pytest
-from checkpoints import tiny_checkpoint
 
 from inflight import LLM, EngineError, Executor, OptionError, OverloadError, RequestError, SamplingParams
 
@@ -13,11 +13,6 @@ LONG = SamplingParams(max_tokens=400, end_id=-1)
 def llm():
     with LLM(MODEL, dtype="float32", device="cpu") as llm:
         yield llm
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return tiny_checkpoint("llama", tmp_path_factory.mktemp("llama"))
 
 
 def test_chat_ends_at_the_models_own_end_token(llm):
@@ -43,6 +38,12 @@ def test_a_stop_string_ends_the_text_even_inside_a_token(llm):
     )
     assert (stopped.text, stopped.finish_reason) == (free.text[: free.text.index("Wedn") + 4], "stop_words")
     assert unaffected.text == free.text
+
+
+def test_bad_words_and_a_guide_with_a_real_tokenizer(llm):
+    every = [SamplingParams(bad_words=" Paris"), SamplingParams(max_tokens=30, guide_type="regex", guide="é[0-9]鑫")]
+    banned, guided = llm.generate(["The capital of France is"] * 2, every)
+    assert "Paris" not in banned.text and re.fullmatch("é[0-9]鑫", guided.text)
 
 
 def test_a_short_request_overtakes_a_long_one_whose_cancel_frees_its_blocks(llm):
@@ -78,13 +79,13 @@ def test_bad_input_raises_at_submit(llm, prompt, settings, named):
         (dict(profile_steps="x"), "FIRST"),
     ],
 )
-def test_bad_options_are_named(tiny, options, named):
+def test_bad_options_are_named(checkpoint, options, named):
     with pytest.raises(OptionError, match=named):
-        Executor(tiny, **options)
+        Executor(checkpoint, **options)
 
 
-def test_generate_never_overloads_the_queue_but_submit_can(tiny):
-    with LLM(tiny, device="cpu", max_batch_size=1, max_queue_size=2) as llm:
+def test_generate_never_overloads_the_queue_but_submit_can(checkpoint):
+    with LLM(checkpoint, device="cpu", max_batch_size=1, max_queue_size=2) as llm:
         prompts = [[token] for token in range(9)]
         results = llm.generate(prompts, SamplingParams(max_tokens=3, end_id=-1))
         assert [result.token_ids for result in results] == [
@@ -95,9 +96,9 @@ def test_generate_never_overloads_the_queue_but_submit_can(tiny):
             handles[-1].result()
 
 
-def test_closing_fails_open_requests_and_leaves_no_thread(tiny):
+def test_closing_fails_open_requests_and_leaves_no_thread(checkpoint):
     before = set(threading.enumerate())
-    with Executor(tiny, device="cpu", max_batch_size=1) as executor:
+    with Executor(checkpoint, device="cpu", max_batch_size=1) as executor:
         handles = [executor.submit([1], LONG) for _ in range(20)]
     with pytest.raises(EngineError, match="closed"):
         handles[-1].result()
@@ -106,8 +107,8 @@ def test_closing_fails_open_requests_and_leaves_no_thread(tiny):
     assert not [thread for thread in set(threading.enumerate()) - before if thread.name == "inflight-engine"]
 
 
-def test_a_failing_step_reaches_every_open_request(tiny, monkeypatch):
-    with Executor(tiny, device="cpu") as executor:
-        monkeypatch.setattr("inflight.runner.runner.Runner.launch", lambda *_: 1 / 0)
+def test_a_failing_step_reaches_every_open_request(checkpoint, monkeypatch):
+    with Executor(checkpoint, device="cpu") as executor:
+        monkeypatch.setattr("inflight.runner.runner.Runner.forward", lambda *_: 1 / 0)
         with pytest.raises(EngineError, match="division by zero"):
             executor.submit([1]).result()

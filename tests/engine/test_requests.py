@@ -7,18 +7,13 @@ import re
 import numpy as np
 import pytest
 import torch
-from checkpoints import tiny_checkpoint, tiny_model
+
+from checkpoints import tiny_model
 from devices import DEVICES
 from driving import engine_for, generate
-
 from inflight import OptionError, SamplingParams
 
 PROMPT = [5, 17, 201, 33, 8, 90]
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    return tiny_checkpoint("llama", tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -87,6 +82,19 @@ def test_end_ids_and_stop_words(engine):
         (PROMPT, dict(stop_token_ids=((4, -5),)), "stop word.*-5"),
         (PROMPT, dict(stop=("a",) * 257), "number of stop words"),
         (PROMPT, dict(stop=("a",)), "tokenizer"),
+        (PROMPT, dict(guide_type="json"), "tokenizer"),
+        (PROMPT, dict(guide="a+"), "guide_type"),
+        (PROMPT, dict(bad_token_ids=((300,),)), "bad word.*300"),
+        (PROMPT, dict(embedding_bias={300: 1.0}), "embedding_bias.*300"),
+        (PROMPT, dict(embedding_bias={3: math.nan}), "embedding_bias"),
+        (PROMPT, dict(repetition_penalty=0), "repetition_penalty"),
+        (PROMPT, dict(top_log_probs=21), "top_log_probs"),
+        (PROMPT, dict(beam_width=17), "max_beam_width is 16"),
+        (PROMPT, dict(beam_width=2, top_k=5), "top_k.*beam_width"),
+        (PROMPT, dict(beam_width=2, num_return_sequences=3), "num_return_sequences"),
+        (PROMPT, dict(logits_post_processor="os.system"), "logits_post_processor"),
+        (PROMPT, dict(prompt_embedding_table=np.zeros((2, 5))), "prompt_embedding_table"),
+        ([302], dict(prompt_embedding_table=np.zeros((2, 128))), "input_ids.*302"),
     ],
 )
 def test_a_bad_request_is_named_and_fails_alone(engine, prompt, settings, named):

@@ -7,22 +7,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inflight.request import SamplingParams
+from inflight.params import SamplingParams
 from inflight.scheduler import builder, groups
-from inflight.scheduler.scheduler import Scheduler, SchedulerConfig
+from inflight.scheduler.config import SchedulerConfig
+from inflight.scheduler.scheduler import Scheduler
 from inflight.scheduler.sequence import Sequence
 
 VOCAB = 11
+
+
+def visible(length, config):
+    """The positions that the last of `length` tokens looks at."""
+    return [p for p in range(length) if p < config.sink_tokens or p >= length - (config.window or length)]
 
 
 def next_token(tokens):
     return hash(tuple(map(int, tokens))) % VOCAB
 
 
-def expected_output(sequence):
+def expected_output(sequence, config):
     tokens = sequence.prompt.tolist()
     while len(tokens) < sequence.limit:
-        token = next_token(tokens)
+        token = next_token(tokens[p] for p in visible(len(tokens), config))
         if token in sequence.end_ids:
             return tokens[len(sequence.prompt) :], "end_id"
         tokens.append(token)
@@ -38,7 +44,7 @@ class Harness:
         self.scheduler = Scheduler(self.config)
         self.overlap = overlap
         self.table = np.full((self.config.max_batch_size, self.config.max_blocks), -1)
-        self.kv, self.last = {}, {}
+        self.kv, self.host, self.last = {}, {}, {}
         self.in_flight = None
         self.sequences, self.plans = [], []
         self.received, self.finished = defaultdict(list), {}
@@ -84,6 +90,10 @@ class Harness:
         assert (plan.counts[: plan.num_decodes] == 1).all() and (plan.counts[plan.num_decodes :] > 1).all()
         assert len(set(plan.table_cells)) == len(plan.table_cells)
         self.table.ravel()[plan.table_cells] = plan.table_blocks
+        for block, host in plan.offloads:
+            self.host[host] = [self.kv[block, offset] for offset in range(size)]
+        for block, host in plan.onboards:
+            self.kv |= {(block, offset): entry for offset, entry in enumerate(self.host[host])}
         writers = {}
         for row, start, count, source in zip(plan.rows, plan.positions, plan.counts, plan.sources, strict=True):
             tokens = [self.last[row]] if source < 0 else plan.tokens[source : source + count]
@@ -91,7 +101,7 @@ class Harness:
                 block = self.table[row, position // size]
                 assert writers.setdefault(block, row) == row, "a block has two writers"
                 self.kv[block, position % size] = (position, token)
-        newcomers = {sequence.row for sequence in plan.admitted}
+        newcomers = {sequence.rows[0] for sequence in plan.admitted}
         for row in set(self.scheduler.rows.live()) - newcomers:
             assert all(writers.get(block, row) == row for block in self.scheduler.rows.blocks(row))
 
@@ -103,7 +113,7 @@ class Harness:
         sampled = []
         for i in plan.sampled:
             row, context = plan.rows[i], []
-            for position in range(plan.positions[i] + plan.counts[i]):
+            for position in visible(plan.positions[i] + plan.counts[i], self.config):
                 reader = reads_from[i] if position < plan.shared_lens[i] else row
                 written_at, token = self.kv[self.table[reader, position // size], position % size]
                 assert written_at == position
@@ -117,6 +127,7 @@ class Harness:
         held = Counter(block for row in rows.live() for block in rows.blocks(row))
         assert [held[block] for block in range(pool.size)] == pool.users
         assert pool.free == pool.size - len(held)
+        assert not any(self.scheduler.tables.host.pool.users)
 
 
 @st.composite
@@ -134,8 +145,16 @@ def scenarios(draw):
         max_queue_size=draw(st.sampled_from([3, 100])),
         may_evict=draw(st.booleans()),
         chunked=draw(st.booleans()),
-        reuse=draw(st.booleans()),
+        reuse=draw(st.sampled_from([True, True, False])),
+        static=draw(st.sampled_from([False, False, False, True])),
+        host_blocks=draw(st.sampled_from([0, 2, 30])),
     )
+    if window := draw(st.sampled_from([None, None, 1, 7])):
+        config |= dict(window=window, sink_tokens=draw(st.sampled_from([0, 3])))
+        most = SchedulerConfig(**{k: v for k, v in config.items() if k != "overlap"}).most_held(
+            max_seq_len, 0, max_seq_len
+        )
+        config["num_blocks"] = int(most) + draw(st.sampled_from([0, 1, 5, 40]))
     longest = max_seq_len - 1 if config["chunked"] else min(max_seq_len - 1, max_num_tokens)
     prompts = st.builds(
         lambda stem, length, tail: ([stem] * length + tail)[:longest],
@@ -148,7 +167,7 @@ def scenarios(draw):
     return config, draw(st.integers(0, 3)), draw(st.lists(add | other, min_size=8, max_size=50))
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(scenarios())
 def test_every_request_ends_once_with_its_own_answer_and_no_block_leaks(scenario):
     config, typical_output, actions = scenario
@@ -170,7 +189,7 @@ def test_every_request_ends_once_with_its_own_answer_and_no_block_leaks(scenario
         harness.drain()
 
     for sequence in harness.sequences:
-        tokens, reason = expected_output(sequence)
+        tokens, reason = expected_output(sequence, harness.config)
         finish, received = harness.finished[sequence.id], harness.received[sequence.id]
         if finish.reason == "cancelled":
             assert sequence.id in cancelled and received == tokens[: len(received)]
@@ -178,7 +197,7 @@ def test_every_request_ends_once_with_its_own_answer_and_no_block_leaks(scenario
             assert finish.error_kind == "overload" and config["max_queue_size"] == 3 and not received
         else:
             assert (received, finish.reason) == (tokens, reason)
-    assert config["may_evict"] or not harness.scheduler.totals.preemptions
+    assert config["may_evict"] or not harness.scheduler.counters.preemptions
 
 
 def test_requests_that_outlive_the_forecast_are_preempted_and_resumed(monkeypatch):
@@ -187,8 +206,8 @@ def test_requests_that_outlive_the_forecast_are_preempted_and_resumed(monkeypatc
     for stem in range(6):
         harness.add([stem] * 5, 40, end_ids=(VOCAB,))
     harness.drain()
-    assert harness.scheduler.totals.preemptions > 0
-    assert all(harness.received[s.id] == expected_output(s)[0] for s in harness.sequences)
+    assert harness.scheduler.counters.preemptions > 0
+    assert all(harness.received[s.id] == expected_output(s, harness.config)[0] for s in harness.sequences)
 
 
 def test_known_lengths_fill_the_pool_exactly_and_never_preempt():
@@ -197,7 +216,7 @@ def test_known_lengths_fill_the_pool_exactly_and_never_preempt():
         harness.add([stem] * 4, 37)
     harness.drain()
     assert len(harness.plans[0].rows) == 3
-    assert harness.scheduler.totals.preemptions == 0
+    assert harness.scheduler.counters.preemptions == 0
 
 
 @pytest.mark.parametrize(("may_evict", "running"), [(True, 3), (False, 1)])
@@ -255,3 +274,35 @@ def test_a_full_queue_refuses_the_newest_at_once():
     harness.step()
     assert sorted(harness.finished) == list(range(3, 10))
     assert all("max_queue_size" in finish.error for finish in harness.finished.values())
+
+
+def test_the_last_of_a_queue_overbooks_rather_than_run_alone():
+    harness = Harness(num_blocks=395, max_batch_size=64, max_num_tokens=256)
+    for stem in range(40):
+        harness.add([stem] * 4, 37)
+    harness.drain()
+    assert len(harness.plans[0].rows) == 40 and len(harness.plans) < 45
+
+
+def test_a_window_frees_blocks_so_that_a_sequence_can_outgrow_the_pool():
+    harness = Harness(num_blocks=6, max_seq_len=200, max_batch_size=2, max_num_tokens=8, window=10)
+    harness.add(list(range(50)), 150)
+    harness.drain()
+    assert harness.received[0] == expected_output(harness.sequences[0], harness.config)[0]
+
+
+def test_a_static_batch_admits_nobody_until_it_has_ended():
+    harness = Harness(static=True)
+    harness.add([1], 10), harness.add([2], 2)
+    harness.step()
+    harness.add([3], 1)
+    harness.drain()
+    assert list(harness.finished) == [1, 0, 2]
+
+
+def test_a_salt_keeps_prefixes_apart():
+    harness = Harness()
+    for salt in (b"a", b"b", b"", b"a"):
+        harness.add([1] * 9, 1, salt=salt)
+        harness.drain()
+    assert [finish.num_cached_tokens for finish in harness.finished.values()] == [0, 0, 0, 8]

@@ -24,6 +24,8 @@ ROUNDING = {F32: 1e-5, F16: 1e-3, BF16: 8e-3}
 def test_kernels_compile(arch):
     kernels = [
         Kernel("unpack.cu", "unpack"),
+        Kernel("copy_blocks.cu", "copy_blocks"),
+        Kernel("adjust.cu", "adjust", DTYPE=F16),
         Kernel("sample.cu", "sample", DTYPE=BF16),
         norm_kernel(4096, BF16, BF16, False, True).kernel,
         norm_kernel(100, F32, F32, True, False).kernel,
@@ -178,3 +180,36 @@ def test_unpack(decodes, chunks):
         ops.unpack(batch, sequences, decodes, tokens, groups, last, 32)
         batches.append(dataclasses.asdict(batch))
     torch.testing.assert_close(*batches)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(("dtype", "vocab", "stride"), [(BF16, 128256, 128256), (F16, 50257, 50304), (F32, 5, 64)])
+def test_adjust(dtype, vocab, stride):
+    rng, rows = np.random.default_rng(0), 13
+    logits = torch.full((7, stride), torch.nan, device=CUDA, dtype=dtype)[:, :vocab].copy_(random(7, vocab))
+    rules = np.stack([rng.integers(low, high, rows) for low, high in [(0, 7), (-1, 2), (-1, 2)] + [(-1, 5)] * 5], 1)
+    rules = rules.astype(np.int32)
+    rules[:, 3], rules[:2, 4] = rng.permutation(rows) - 3, vocab - 1
+    rules.view(np.float32)[:, 5:] = rng.uniform(0.5, 2, (rows, 3))
+    counts = torch.tensor(rng.choice([0, 0, 1, 7, 32767], (rows, stride)), dtype=torch.int16, device=CUDA)
+    masks = torch.tensor(rng.integers(-(2**31), 2**31, (2, -(-vocab // 32))), dtype=torch.int32, device=CUDA)
+    biases, results = random(2, stride), []
+    for ops in both(dtype):
+        own = counts.clone()
+        results.append((ops.adjust(logits, torch.from_numpy(rules).to(CUDA), biases, own, masks), own))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [48, 16 * 1031])
+def test_copy_blocks(size):
+    ids = [torch.tensor(its, dtype=torch.int32, device=CUDA) for its in ([6, -1, 0, 6], [1, 2, 4, 0])]
+    source, start = (torch.randint(256, (3, blocks, size), dtype=torch.uint8) for blocks in (7, 5))
+    for given, target in (source.to(CUDA), start.pin_memory()), (source.pin_memory(), start.to(CUDA)):
+        expected = start.clone()
+        ops, reference = both(BF16)
+        reference.copy_blocks(source, ids[0], expected, ids[1])
+        ops.copy_blocks(given, ids[0], target, ids[1])
+        torch.cuda.synchronize()
+        assert torch.equal(target.cpu(), expected) and not torch.equal(expected, start)

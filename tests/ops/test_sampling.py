@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from devices import DEVICES
 
+from devices import DEVICES
 from inflight.ops import ops_for
 from inflight.ops.reference import ReferenceOps
 from inflight.ops.types import NOT_FINITE

@@ -9,7 +9,8 @@ import numpy as np
 from inflight.bench.case import Jobs, JobSource, Workload
 from inflight.bench.trace import BenchError, Trace
 from inflight.executor.engine import Engine
-from inflight.request import Request, SamplingParams, StepOutput
+from inflight.params import SamplingParams
+from inflight.request import Request, StepOutput
 
 _SUBMITS_PER_STEP = 256  # so that the device starts while the rest of a burst is taken in
 

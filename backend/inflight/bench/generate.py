@@ -11,7 +11,7 @@ from inflight.bench.case import Jobs, JobSource, Workload
 from inflight.bench.trace import Trace
 from inflight.models.loader import choose_dtype
 from inflight.options import EngineOptions
-from inflight.request import SamplingParams
+from inflight.params import SamplingParams
 from inflight.runner.sizing import choose_device
 
 

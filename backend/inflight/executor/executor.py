@@ -15,7 +15,8 @@ from inflight.executor.engine import Engine
 from inflight.executor.handle import Handle
 from inflight.executor.worker import Worker
 from inflight.options import EngineOptions
-from inflight.request import EngineInfo, Request, SamplingParams, Stats
+from inflight.params import SamplingParams
+from inflight.request import EngineInfo, Request, Stats
 from inflight_postprocessing import TextStream
 from inflight_preprocessing import encode
 
@@ -41,8 +42,8 @@ class Executor:
 
     def prepare(
         self, prompt: Prompt, params: SamplingParams | None, *, stream: bool = False, add_special_tokens: bool = True
-    ) -> Request:
-        """The first half of `submit`: tokenizes and checks."""
+    ) -> list[Request]:
+        """The first half of `submit`: tokenizes and checks. Each sample of the prompt is a request to the engine."""
         try:
             params = msgspec.convert(msgspec.structs.asdict(params or SamplingParams()), SamplingParams)
         except msgspec.ValidationError as error:
@@ -54,12 +55,14 @@ class Executor:
         ids = np.asarray(prompt)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise RequestError("a prompt is a string or a flat list of token ids")
-        self._intake.check(ids, params)
-        return Request(next(self._ids), ids.astype(np.int32).tobytes(), params, stream)
+        samples = params.split()
+        self._intake.check(ids, samples[0])
+        data = ids.astype(np.int32).tobytes()
+        return [Request(next(self._ids), data, sample, stream) for sample in samples]
 
-    def start(self, requests: Sequence[Request]) -> list[Handle]:
+    def start(self, prepared: Sequence[list[Request]]) -> list[Handle]:
         """The second half of `submit`: the requests reach the engine together."""
-        entries = [(request, self._handle(request)) for request in requests]
+        entries = [(requests, self._handle(requests)) for requests in prepared]
         self._worker.submit(entries)
         return [handle for _, handle in entries]
 
@@ -76,10 +79,12 @@ class Executor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _handle(self, request: Request) -> Handle:
-        prompt = np.frombuffer(request.prompt, np.int32)
+    def _handle(self, requests: list[Request]) -> Handle:
+        prompt, samples = np.frombuffer(requests[0].prompt, np.int32), [request.params for request in requests]
 
         def new_text() -> TextStream | None:
-            return self._tokenizer and TextStream(self._tokenizer, prompt.tolist(), request.params.stop)
+            return self._tokenizer and TextStream(self._tokenizer, prompt.tolist(), samples[0].stop)
 
-        return Handle(len(prompt), new_text, partial(self._worker.cancel, request.id))
+        return Handle(
+            len(prompt), samples, new_text, partial(self._worker.cancel, [request.id for request in requests])
+        )

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from inflight.errors import RequestError
 from inflight.executor.executor import Executor, Prompt
-from inflight.request import Request, Result, SamplingParams
+from inflight.params import SamplingParams
+from inflight.request import Request
+from inflight.result import Result
 from inflight_preprocessing import render_chat
 
 
@@ -27,9 +29,9 @@ class LLM(Executor):
         text = render_chat(self.options.tokenizer_dir or self.options.engine_dir, messages)
         return self._run([self.prepare(text, params, add_special_tokens=False)])[0]
 
-    def _run(self, requests: list[Request]) -> list[Result]:
+    def _run(self, requests: list[list[Request]]) -> list[Result]:
         # Never more at once than the queue is sure to take.
-        window = self.info.max_queue_size
+        window = max(1, self.info.max_queue_size // max(map(len, requests), default=1))
         handles, results = deque(self.start(requests[:window])), list[Result]()
         try:
             while handles:

@@ -21,7 +21,5 @@ def run_loop(engine: Engine, receive: Receive, send: Send) -> None:
                 engine.cancel(message.id)
             else:
                 engine.submit(message)
-        if engine.busy:
-            output = engine.step()
-            if output.ids or output.finished:
-                send(output)
+        if engine.busy and (output := engine.step()):
+            send(output)

@@ -112,6 +112,8 @@ class Switchboard:
             part = parts[self._senders[request_id]]
             part.ids.append(request_id)
             part.token_ids.append(token)
+        for update in output.updates:
+            parts[self._senders[update.id]].updates.append(update)
         for finish in output.finished:
             parts[self._senders[finish.id]].finished.append(finish)
         return parts

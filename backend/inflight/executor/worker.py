@@ -18,25 +18,24 @@ class Worker:
         self._engine = engine
         self._arrived = threading.Condition()
         self._inbox: list[Request | Cancel] = []
-        self._handles: dict[int, Handle] = {}
+        self._handles: dict[int, tuple[Handle, int]] = {}  # with the request's index among the handle's samples
         self._stopped: str | None = None  # why no request is taken any more
         self._thread = threading.Thread(target=self._run, name="inflight-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, entries: list[tuple[Request, Handle]]) -> None:
+    def submit(self, entries: list[tuple[list[Request], Handle]]) -> None:
         with self._arrived:
             if self._stopped:
                 raise EngineError(self._stopped)
-            for request, handle in entries:
-                self._handles[request.id] = handle
-                self._inbox.append(request)
+            for requests, handle in entries:
+                self._handles |= {request.id: (handle, index) for index, request in enumerate(requests)}
+                self._inbox += requests
             self._arrived.notify()
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_ids: list[int]) -> None:
         with self._arrived:
-            if request_id in self._handles:
-                self._inbox.append(Cancel(request_id))
-                self._arrived.notify()
+            self._inbox += [Cancel(request_id) for request_id in request_ids if request_id in self._handles]
+            self._arrived.notify()
 
     def stop(self) -> None:
         self._refuse_more("the executor was closed")
@@ -57,7 +56,7 @@ class Worker:
             self._refuse_more(f"the engine failed: {error}")
         why = self._refuse_more("the engine stopped")
         for request_id in list(self._handles):
-            self._handles.pop(request_id).deliver([], Finish(request_id, "error", [], error=why, error_kind="engine"))
+            self._end(Finish(request_id, "error", [], error=why, error_kind="engine"))
         self._engine.close()
 
     def _receive(self, wait: bool) -> list[Request | Cancel] | None:
@@ -71,6 +70,14 @@ class Worker:
     def _send(self, output: StepOutput) -> None:
         self.stats = self._engine.stats()  # first, so that whoever sees a request end sees its blocks freed
         for request_id, token in zip(output.ids, output.token_ids, strict=True):
-            self._handles[request_id].deliver([token])
+            handle, index = self._handles[request_id]
+            handle.deliver(index, [token], None)
+        for update in output.updates:
+            handle, index = self._handles[update.id]
+            handle.deliver(index, update.token_ids, update.details)
         for finish in output.finished:
-            self._handles.pop(finish.id).deliver(finish.token_ids, finish)
+            self._end(finish)
+
+    def _end(self, finish: Finish) -> None:
+        handle, index = self._handles.pop(finish.id)
+        handle.deliver(index, finish.token_ids, finish.details, finish)

@@ -38,6 +38,8 @@ class Decoder:
         ops, attention = self.ops, self.attention
         plan = attention.plan(batch)
         residual = self.embedding.index_select(0, batch.token_ids)
+        if batch.embeddings is not None:
+            residual.index_copy_(0, *batch.embeddings)
         if self.positions is not None:
             residual += self.positions.index_select(0, batch.positions)
         pending = None
@@ -66,6 +68,10 @@ class Decoder:
             x = ops.add_norm(residual, ops.linear_onto(residual, attended, layer.output), layer.mlp_norm, quantize)
         x = ops.linear_activate(x, layer.up, config.activation, config.gated, layer.down.scale is not None)
         return ops.linear_onto(residual, x, layer.down)
+
+    @property
+    def logits_stride(self) -> int:
+        return len(self.head.data)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size], a view of a product whose rows are padded to a multiple of 64."""

@@ -73,3 +73,16 @@ class Ops(Protocol):
         Rows of logits start on 16-byte borders. Top-k applies first, then top-p to what is left; tokens that
         tie with the last one kept are kept too.
         """
+
+    def adjust(self, logits: Tensor, rules: Tensor, biases: Tensor, counts: Tensor, masks: Tensor) -> Tensor:
+        """Float32 scores for `sample`: logits plus bias, then penalized, then masked.
+
+        `rules` has an AdjustField in each column. Rows of `biases` and `counts` are as wide as the stride of `logits`.
+        An int32 of `masks` allows 32 tokens.
+        """
+
+    def copy_blocks(self, source: Tensor, source_ids: Tensor, target: Tensor, target_ids: Tensor) -> None:
+        """Copies blocks between caches of [layers, blocks, bytes], either of which may be in pinned host memory.
+
+        A negative source id is skipped. No block is both read and written.
+        """

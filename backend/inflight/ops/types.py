@@ -109,6 +109,7 @@ class Batch:
     shared_lens: Tensor  # [decodes]: the shared tokens of the decode's group, or 0
 
     outputs: Tensor | None = None  # the tokens whose hidden states are wanted; None for all
+    embeddings: tuple[Tensor, Tensor] | None = None  # tokens (int64) and the embeddings that replace theirs
 
 
 class SequenceField(IntEnum):
@@ -135,3 +136,19 @@ class DrawField(IntEnum):
 
 
 NOT_FINITE = -1  # what `Ops.sample` gives for logits that hold NaN, or whose largest is infinite
+
+
+class AdjustField(IntEnum):
+    """Columns of the int32 table that tells `Ops.adjust` about each row of scores. A negative index means none."""
+
+    SOURCE = 0  # its row of logits
+    BIAS = 1  # its row of biases
+    MASK = 2  # its row of masks
+    COUNTS = 3  # its row of token counts
+    NEW_TOKEN = 4  # to be counted first
+    REPETITION = 5  # this and the rest are floats, stored as their bits
+    PRESENCE = 6
+    FREQUENCY = 7
+
+
+MAX_COUNT = 32767  # token counts are int16, and stop here

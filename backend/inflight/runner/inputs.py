@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from inflight.ops.interface import Ops
-from inflight.ops.types import Batch, DrawField, SequenceField
+from inflight.ops.types import Batch, SequenceField
+from inflight.runner.transfer import upload
 from inflight.scheduler.plan import Plan
 
 
@@ -36,12 +37,12 @@ class StepInputs:
     def __init__(self, ops: Ops, block_size: int, max_rows: int, max_tokens: int, max_blocks: int) -> None:
         self._ops = ops
         self._block_size = block_size
-        self.max_rows = max_rows
 
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=ops.device)
 
         self.last_tokens = zeros(max_rows)
+        self.block_table = zeros(max_rows, max_blocks)
         self._whole = Batch(
             max_decodes=max_rows,
             max_chunks=max_rows,
@@ -53,7 +54,7 @@ class StepInputs:
             rows=zeros(max_rows),
             query_starts=zeros(max_rows + 1),
             seq_lens=zeros(max_rows),
-            block_table=zeros(max_rows, max_blocks),
+            block_table=self.block_table,
             groups=zeros(max_rows, 3),
             shared_lens=zeros(max_rows),
         )
@@ -75,7 +76,7 @@ class StepInputs:
         self._whole.counts.zero_()
         self._whole.slots.fill_(-1)
 
-    def upload(self, plan: Plan, draws: np.ndarray, batch: Batch) -> Uploaded:
+    def fill(self, plan: Plan, draws: np.ndarray, batch: Batch) -> Uploaded:
         """Fills in `batch`, with one copy to the device."""
         ends = plan.counts.cumsum()
         table = np.empty((len(plan.rows), len(SequenceField)), np.int32)
@@ -85,20 +86,17 @@ class StepInputs:
         table[:, SequenceField.LENGTH] = plan.positions + plan.counts
         table[:, SequenceField.SOURCE] = plan.sources
         table[:, SequenceField.SHARED] = plan.shared_lens
-        sequences, tokens, groups, cells, blocks, outputs, sent_draws = self._send(
-            table, plan.tokens, plan.groups, plan.table_cells, plan.table_blocks, ends[plan.sampled] - 1, draws
+        sequences, tokens, groups, cells, blocks, outputs, sent_draws = upload(
+            self._ops.device,
+            table,
+            plan.tokens,
+            plan.groups,
+            plan.table_cells,
+            plan.table_blocks,
+            ends[plan.sampled] - 1,
+            draws,
         )
         if len(plan.table_cells):
             batch.block_table.view(-1).index_copy_(0, cells.long(), blocks)
-        sequences = sequences.view(-1, len(SequenceField))
-        self._ops.unpack(
-            batch, sequences, plan.num_decodes, tokens, groups.view(-1, 3), self.last_tokens, self._block_size
-        )
-        return Uploaded(outputs, sent_draws.view(-1, len(DrawField)))
-
-    def _send(self, *arrays: np.ndarray) -> tuple[Tensor, ...]:
-        sizes = [array.size for array in arrays]
-        # torch does not hand out pinned memory again until the copy from it is done.
-        packed = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=self._ops.device.type == "cuda")
-        np.concatenate(arrays, axis=None, out=packed.numpy())
-        return packed.to(self._ops.device, non_blocking=True).split_with_sizes(sizes)
+        self._ops.unpack(batch, sequences, plan.num_decodes, tokens, groups, self.last_tokens, self._block_size)
+        return Uploaded(outputs, sent_draws)

@@ -1,29 +1,60 @@
 """One step: upload the plan, run the model, sample."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from inflight.models import Decoder
 from inflight.ops.types import Batch
+from inflight.options import EngineOptions
+from inflight.runner.cache import KVCache
+from inflight.runner.feature import Feature
 from inflight.runner.graphs import Graphs
 from inflight.runner.inputs import BatchShape, StepInputs
-from inflight.runner.readback import CudaReadback, HostReadback, Readback
-from inflight.runner.sampling import DrawTable
-from inflight.scheduler.plan import Plan
-from inflight.scheduler.scheduler import SchedulerConfig
+from inflight.runner.prompt_tables import PromptTables
+from inflight.runner.sampling import DrawTable, Logits
+from inflight.runner.steering.attach import SteeringFeature
+from inflight.runner.steering.record import record_context
+from inflight.runner.steering.sampler import SteeredSampler
+from inflight.runner.transfer import Readback
+from inflight.scheduler.config import SchedulerConfig
+from inflight.scheduler.plan import NO_TOKEN, Plan
+from inflight.scheduler.scheduler import Scheduler
+
+
+@dataclass(slots=True)
+class Step:
+    plan: Plan
+    readback: Readback
+    logits: Logits | None  # until it is sampled
+    tokens: np.ndarray  # once the readback has been waited for
 
 
 class Runner:
-    def __init__(self, model: Decoder, config: SchedulerConfig) -> None:
+    """A step is launched in two halves, `forward` and `sample`, and on a GPU neither waits for the device.
+
+    Between them the caller commits the step before, while the device is busy with this one. So sampling always knows
+    every earlier token on the host.
+    """
+
+    def __init__(
+        self, model: Decoder, config: SchedulerConfig, options: EngineOptions, tokenizer: Tokenizer | None
+    ) -> None:
         self.model = model
         self.device = model.ops.device
         self._inputs = StepInputs(
             model.ops, config.block_size, config.max_batch_size, config.max_num_tokens, config.max_blocks
         )
+        self.cache = KVCache(model, config, self._inputs.block_table)
         self._draws = DrawTable(config.max_batch_size, model.config.vocab_size)
         self._graphs: Graphs | None = None
-        shape = (model.config.num_layers, config.num_blocks, model.attention.block_bytes)
-        self.caches = torch.empty(shape, dtype=torch.uint8, device=self.device).unbind()
+        self._prompt_tables = PromptTables(model)
+        self.steering = SteeringFeature(model, config, options, tokenizer)
+        self._steered = SteeredSampler(model.ops, self.steering.tables, self.cache, self._inputs.last_tokens)
+        self.features: list[Feature] = [self._prompt_tables, self.steering]
 
     @torch.inference_mode()
     def capture(self, graphs: Graphs) -> None:
@@ -33,26 +64,38 @@ class Runner:
         self._graphs = graphs
 
     @torch.inference_mode()
-    def launch(self, plan: Plan) -> Readback:
-        """On a GPU this returns as soon as the step is queued."""
+    def forward(self, plan: Plan) -> Step:
         shape, draws = BatchShape.of(plan), self._draws.draws(plan)
-        graph = self._graphs.find(shape) if self._graphs else None
+        readback = Readback(self.device)
+        self.cache.exchange(plan)
+        embeddings = self._prompt_tables.embeddings(plan)
+        graph = self._graphs.find(shape) if self._graphs and embeddings is None else None
         batch = graph.batch if graph else self._inputs.batch(shape)
-        readback = CudaReadback(self.device) if self.device.type == "cuda" else HostReadback()
-        uploaded = self._inputs.upload(plan, draws, batch)
-        every_token = len(draws) == plan.num_tokens
+        uploaded = self._inputs.fill(plan, draws, batch)
+        recorded = [entry for entry in plan.prompts if entry[1].params.return_context_logits]
         if graph:
             graph.replay()
             hidden = self._graph_hidden[: plan.num_tokens]
-            hidden = hidden if every_token else hidden.index_select(0, uploaded.outputs)
         else:
-            batch.outputs = None if every_token else uploaded.outputs
+            batch.embeddings = embeddings
+            batch.outputs = None if recorded or len(draws) == plan.num_tokens else uploaded.outputs
             hidden = self._forward(batch)
-        if len(draws):
-            readback.send(self.model.ops.sample(self.model.logits(hidden), uploaded.draws, self._inputs.last_tokens))
-        else:
-            readback.send(uploaded.outputs)  # which is empty
-        return readback
+        for index, sequence in recorded:
+            record_context(self.model, plan, index, sequence, hidden, readback)
+        if len(hidden) != len(draws):
+            hidden = hidden.index_select(0, uploaded.outputs)
+        logits = Logits(self.model.logits(hidden), draws, uploaded.draws) if len(draws) else None
+        return Step(plan, readback, logits, np.full(len(draws), NO_TOKEN, np.int32))
+
+    @torch.inference_mode()
+    def sample(self, step: Step, scheduler: Scheduler, last_step_seconds: float) -> None:
+        logits, step.logits = step.logits, None
+        if logits is not None and step.plan.steered:
+            step.tokens = self._steered.sample(step.plan, logits, step.readback, scheduler, last_step_seconds)
+        elif logits is not None:
+            tokens = self.model.ops.sample(logits.values, logits.device_draws, self._inputs.last_tokens)
+            step.tokens = step.readback.fetch(tokens)
+        step.readback.close()
 
     def _forward(self, batch: Batch) -> Tensor:
-        return self.model.forward(batch, self.caches)
+        return self.model.forward(batch, self.cache.layers)

@@ -1,12 +1,29 @@
 """Each row's sampling settings, in the form that the sampling op reads."""
 
+from typing import NamedTuple
+
 import numpy as np
+from torch import Tensor
 
 from inflight.ops.types import DrawField
+from inflight.params import SamplingParams
 from inflight.scheduler.plan import Plan
 
 # Within these, neither a temperature nor its inverse overflows float32.
 _COLDEST, _HOTTEST = 1e-30, 1e30
+
+
+class Logits(NamedTuple):
+    """One row for each token that a step samples."""
+
+    values: Tensor
+    draws: np.ndarray
+    device_draws: Tensor
+
+
+def temperature_of(params: SamplingParams) -> float:
+    """What logits are divided by. A temperature of 0 picks the best token and leaves its logit as it is."""
+    return min(max(params.temperature or 1, _COLDEST), _HOTTEST)
 
 
 class DrawTable:
@@ -19,11 +36,11 @@ class DrawTable:
         """One entry for each token that the plan samples."""
         floats, unsigned = self._table.view(np.float32), self._table.view(np.uint32)
         for sequence in plan.admitted:
-            row, params = sequence.row, sequence.params
+            row, params = sequence.rows[0], sequence.params
             if params.greedy:
                 floats[row, DrawField.TEMPERATURE] = 0
                 continue
-            floats[row, DrawField.TEMPERATURE] = min(max(params.temperature or 1, _COLDEST), _HOTTEST)
+            floats[row, DrawField.TEMPERATURE] = temperature_of(params)
             floats[row, DrawField.TOP_P] = params.top_p or 1
             unsigned[row, DrawField.TOP_K] = min(params.top_k or 0, self._vocab_size)
             unsigned[row, DrawField.SEED_HIGH], unsigned[row, DrawField.SEED_LOW] = divmod(sequence.seed, 2**32)

@@ -1,19 +1,21 @@
 """Settles the engine's limits, sizes the KV cache from free memory, and builds the runner."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
 
 from inflight.errors import OptionError
 from inflight.models import Decoder
 from inflight.options import EngineOptions
 from inflight.runner.graphs import Graphs
 from inflight.runner.runner import Runner
-from inflight.scheduler.admission import blocks_for
+from inflight.scheduler.config import SchedulerConfig, blocks_for
 from inflight.scheduler.plan import Plan
-from inflight.scheduler.scheduler import SchedulerConfig
+from inflight.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -35,18 +37,22 @@ def choose_device(options: EngineOptions) -> torch.device:
     return torch.device("cuda", options.gpu_device_ids)
 
 
-def build_runner(model: Decoder, options: EngineOptions) -> tuple[Runner, SchedulerConfig]:
+def build_runner(model: Decoder, options: EngineOptions, tokenizer: Tokenizer | None) -> tuple[Runner, SchedulerConfig]:
     config = _limits(model, options)
     block_bytes = model.config.num_layers * model.attention.block_bytes
+
+    def new_runner(config: SchedulerConfig) -> Runner:
+        return Runner(model, config, options, tokenizer)
+
     if model.ops.device.type == "cuda":
-        return _build_on_gpu(model, options, config, block_bytes)
+        return _build_on_gpu(new_runner, model, options, config, block_bytes)
     if options.max_tokens_in_paged_kv_cache is None:
         wanted = config.max_blocks if options.max_seq_len else 1
-        config = _fit(config, options, max(_CPU_CACHE_BYTES // block_bytes, wanted))
+        config = _fit(config, options, block_bytes, max(_CPU_CACHE_BYTES // block_bytes, wanted))
     else:
-        config = _fit(config, options, _MAX_BLOCKS)
+        config = _fit(config, options, block_bytes, _MAX_BLOCKS)
     _report(config, weights=model.weight_bytes, KV=config.num_blocks * block_bytes)
-    return Runner(model, config), config
+    return new_runner(config), config
 
 
 def _limits(model: Decoder, options: EngineOptions) -> SchedulerConfig:
@@ -55,6 +61,7 @@ def _limits(model: Decoder, options: EngineOptions) -> SchedulerConfig:
     rows = options.max_batch_size or default_rows
     tokens = options.max_num_tokens or max(default_tokens, rows)
     length = options.max_seq_len or model.config.max_positions
+    windows = model.config.windows
     return SchedulerConfig(
         block_size=model.attention.block_size,
         num_blocks=1,
@@ -66,14 +73,20 @@ def _limits(model: Decoder, options: EngineOptions) -> SchedulerConfig:
         may_evict=options.batch_scheduler_policy == "max_utilization",
         chunked=options.enable_chunked_context,
         reuse=options.enable_kv_cache_reuse,
+        static=options.batching_strategy == "v1",
+        window=None if None in windows else max(filter(None, windows)),
     )
 
 
-def _fit(config: SchedulerConfig, options: EngineOptions, blocks: int) -> SchedulerConfig:
+def _fit(config: SchedulerConfig, options: EngineOptions, block_bytes: int, blocks: int) -> SchedulerConfig:
     """The configuration with a pool of at most `blocks`."""
     if options.max_tokens_in_paged_kv_cache is not None:
         blocks = min(blocks, blocks_for(options.max_tokens_in_paged_kv_cache, config.block_size))
     blocks = min(blocks, _MAX_BLOCKS)
+    host_blocks = min(options.kv_cache_host_memory_bytes // block_bytes, _MAX_BLOCKS) * config.reuse
+    config = replace(config, num_blocks=blocks, host_blocks=host_blocks)
+    if config.most_held(config.max_seq_len, 0, config.max_seq_len) <= blocks:
+        return config
     capacity = blocks * config.block_size
     if capacity < (options.max_seq_len or 2):
         raise OptionError(
@@ -81,26 +94,33 @@ def _fit(config: SchedulerConfig, options: EngineOptions, blocks: int) -> Schedu
             "max_tokens_in_paged_kv_cache or kv_cache_free_gpu_mem_fraction, lower max_seq_len or max_num_tokens, "
             "or use quantization fp8"
         )
-    return replace(config, num_blocks=blocks, max_seq_len=min(config.max_seq_len, capacity))
+    return replace(config, max_seq_len=capacity)
 
 
 def _build_on_gpu(
-    model: Decoder, options: EngineOptions, config: SchedulerConfig, block_bytes: int
+    new_runner: Callable[[SchedulerConfig], Runner],
+    model: Decoder,
+    options: EngineOptions,
+    config: SchedulerConfig,
+    block_bytes: int,
 ) -> tuple[Runner, SchedulerConfig]:
     logger.info("compiling kernels and measuring the largest step")
     idle = _reserved()
-    _run_largest_steps(Runner(model, config), config)
-    activations = torch.cuda.memory_reserved() - idle
+    runner = new_runner(config)
+    state = torch.cuda.memory_reserved() - idle
+    _run_largest_steps(runner, config)
+    activations = torch.cuda.memory_reserved() - idle - state + runner.steering.scratch_bytes
+    del runner
 
     graphs = Graphs(config.max_batch_size, config.max_num_tokens, config.reuse) if options.cuda_graph_mode else None
     for_graphs = 0
     if graphs:
         for_graphs = activations * graphs.sizes[-1] // config.max_num_tokens
         for_graphs += len(graphs.shapes) * model.config.num_layers * _GRAPH_BYTES_PER_LAYER
-    spare = _free() - activations - for_graphs - _HEADROOM
-    config = _fit(config, options, int(spare * options.kv_cache_free_gpu_mem_fraction) // block_bytes)
+    spare = _free() - state - activations - for_graphs - _HEADROOM
+    config = _fit(config, options, block_bytes, int(spare * options.kv_cache_free_gpu_mem_fraction) // block_bytes)
 
-    runner = Runner(model, config)
+    runner = new_runner(config)
     before = _free()
     if graphs:
         logger.info("capturing %d CUDA graphs", len(graphs.shapes))
@@ -108,7 +128,7 @@ def _build_on_gpu(
     for_graphs = before - _free()
     _run_largest_steps(runner, config)  # the allocator keeps this memory, and cuts every later step's from it
     free, total = torch.cuda.mem_get_info()
-    parts = {"weights": model.weight_bytes, "activations": activations, "graphs": for_graphs}
+    parts = {"weights": model.weight_bytes, "activations": activations, "graphs": for_graphs, "request state": state}
     parts["KV"] = config.num_blocks * block_bytes
     _report(config, **parts, other=total - free - sum(parts.values()), free=free)
     return runner, config
@@ -147,7 +167,9 @@ def _run_largest_steps(runner: Runner, config: SchedulerConfig) -> None:
             tickets=everyone,
             admitted=[],
         )
-        runner.launch(plan).wait()
+        step = runner.forward(plan)
+        runner.sample(step, Scheduler(config), 0)
+        step.readback.wait()
 
 
 def _report(config: SchedulerConfig, **parts: int) -> None:

@@ -1,14 +1,15 @@
 """The pool of KV blocks, which is also the prefix cache."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class BlockPool:
     """Counts each block's users. A full block with a key stays findable after its last user, until it is needed."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_evict: Callable[[int, bytes], None] | None = None) -> None:
         self.size = size
+        self._on_evict = on_evict
         self.users = [0] * size
         self._keys: list[bytes | None] = [None] * size
         self._by_key: dict[bytes, int] = {}
@@ -26,7 +27,9 @@ class BlockPool:
                 block = self._empty.pop()
             else:
                 block = self._idle.popitem(last=False)[0]
-                self.forget(block)
+                key = self.forget(block)
+                if self._on_evict and key:
+                    self._on_evict(block, key)
             self.users[block] = 1
             blocks.append(block)
         return blocks
@@ -55,12 +58,13 @@ class BlockPool:
         if self._by_key.setdefault(key, block) == block:
             self._keys[block] = key
 
-    def forget(self, block: int) -> None:
-        """Makes a block that is in use unfindable."""
+    def forget(self, block: int) -> bytes | None:
+        """Makes a block that is in use unfindable, and returns the key that it had."""
         key = self._keys[block]
         if key is not None:
             del self._by_key[key]
             self._keys[block] = None
+        return key
 
     def release(self, blocks: list[int]) -> None:
         # Last block first: a prefix is of no use without its start, so the start is evicted last.

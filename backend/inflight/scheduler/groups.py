@@ -7,6 +7,7 @@ import numpy as np
 
 MIN_MEMBERS = 8
 MIN_SHARED_TOKENS = 256
+MIN_SAVED_TOKENS = 32768  # members times shared tokens, over all groups; with fewer, a second kernel does not pay
 _MAX_NESTING = 3  # such as a system prompt, then a document, then a conversation
 
 

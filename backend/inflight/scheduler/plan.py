@@ -1,12 +1,13 @@
 """What the scheduler hands to the runner for one step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from inflight.scheduler.sequence import Sequence
 
 FROM_DEVICE = -1
+NO_TOKEN = -2  # in place of a sampled token: the sequence gains none from this step
 
 
 @dataclass(slots=True)
@@ -31,3 +32,9 @@ class Plan:
     sampled: np.ndarray  # the sequences that reach their last known token, and so yield a new one
     tickets: np.ndarray  # of those sequences; a row whose ticket has changed since was released
     admitted: list[Sequence]
+    prompts: list[tuple[int, Sequence]] = field(default_factory=list)  # the sequences whose tokens are in `tokens`
+    steered: list[tuple[int, Sequence]] = field(default_factory=list)  # those among `sampled` that have steering
+
+    # Pairs of (device block, host block), to copy before the step and in this order.
+    offloads: list[tuple[int, int]] = field(default_factory=list)
+    onboards: list[tuple[int, int]] = field(default_factory=list)

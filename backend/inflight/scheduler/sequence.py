@@ -3,10 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import Any, Protocol
 
 import numpy as np
 
-from inflight.request import SamplingParams
+from inflight.params import SamplingParams
+from inflight.request import Details, Usage
+
+
+class Lease(Protocol):
+    """Something scarce, other than KV blocks, that a sequence holds while it runs."""
+
+    def acquire(self) -> bool:
+        """Returns False to wait for a running sequence's release. With none running it must succeed."""
+
+    def release(self) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -20,11 +31,22 @@ class Sequence:
     end_ids: tuple[int, ...] = ()
     stops_at: Callable[[int], bool] | None = None  # sees each new token once, and says whether a stop word is complete
 
-    output: list[int] = field(default_factory=list)
-    row: int | None = None  # while it runs
+    # What features attach. The scheduler looks inside none of it.
+    salt: bytes = b""  # stands for all but the tokens that its KV depends on, or that must keep it apart
+    leases: list[Lease] = field(default_factory=list)
+    steering: Any = None  # the sampler's state, if the host has a part in choosing or recording tokens
+    report: Callable[[], Details] | None = None  # takes the details that have not been sent
+
+    output: list[int] = field(default_factory=list)  # stays empty in a beam search
+    usage: Usage = field(default_factory=Usage)
+    rows: list[int] = field(default_factory=list)  # while it runs: one for each beam
+    ticket: int = 0  # while it runs; each admission gets a higher one
     cached_tokens: int | None = None  # prompt tokens that it found cached when it first ran
     _tokens: np.ndarray | None = None
     _keys: list[bytes] = field(default_factory=list)
+
+    def mix_salt(self, kind: str, data: bytes) -> None:
+        self.salt = sha256(sha256(self.salt + kind.encode()).digest() + data).digest()
 
     @property
     def length(self) -> int:
@@ -32,7 +54,9 @@ class Sequence:
 
     @property
     def may_end_early(self) -> bool:
-        return bool(self.end_ids) or self.stops_at is not None
+        return (
+            bool(self.end_ids) and len(self.prompt) + self.params.min_tokens < self.limit
+        ) or self.stops_at is not None
 
     def tokens(self) -> np.ndarray:
         """The prompt and the output so far."""
@@ -47,7 +71,7 @@ class Sequence:
         keys = self._keys
         if len(keys) < count:
             data = self.tokens()[len(keys) * block_size : count * block_size].tobytes()
-            key, size = keys[-1] if keys else b"", block_size * self.prompt.itemsize
+            key, size = keys[-1] if keys else sha256(b"salt" + self.salt).digest(), block_size * self.prompt.itemsize
             for start in range(0, len(data), size):
                 key = sha256(key + data[start : start + size]).digest()
                 keys.append(key)

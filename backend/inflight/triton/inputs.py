@@ -10,7 +10,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from inflight.errors import RequestError
-from inflight.request import MAX_STOP_WORD_LENGTH, MAX_STOP_WORDS, Request, SamplingParams
+from inflight.params import MAX_STOP_WORD_LENGTH, MAX_STOP_WORDS, SamplingParams
+from inflight.request import Request
 from inflight.triton.fields import Field
 from inflight.triton.options import PromptOptions
 from inflight_preprocessing import encode, unpack_words

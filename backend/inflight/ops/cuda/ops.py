@@ -11,7 +11,7 @@ from inflight.ops.cuda.gemm import FusedGemm
 from inflight.ops.cuda.rows import activation_kernel, norm_kernel
 from inflight.ops.types import FP8, Activation, AttentionShape, Batch, Norm, Scaled, Weight
 
-_UNPACK_THREADS = 128
+_THREADS = 256
 _SAMPLE_THREADS = 1024
 
 
@@ -21,6 +21,9 @@ class CudaOps:
         self.dtype = dtype
         self.unpack_kernel = Kernel("unpack.cu", "unpack")
         self.sample_kernel = Kernel("sample.cu", "sample", DTYPE=dtype)
+        self.score_kernel = Kernel("sample.cu", "sample", DTYPE=torch.float32)
+        self.adjust_kernel = Kernel("adjust.cu", "adjust", DTYPE=dtype)
+        self.copy_kernel = Kernel("copy_blocks.cu", "copy_blocks")
         self.gemm = FusedGemm(device, dtype)
         self._one = torch.ones((), device=device)
         # The type of an FP8 product before its scales, which float16 could not hold.
@@ -85,14 +88,29 @@ class CudaOps:
         table = (batch.block_table, batch.block_table.shape[1], block)
         by_token = (batch.token_ids, batch.positions, batch.slots)
         by_sequence = (batch.rows, batch.query_starts, batch.seq_lens, batch.groups, batch.shared_lens)
-        blocks = -(-size // _UNPACK_THREADS)
-        self.unpack_kernel(blocks, _UNPACK_THREADS, *given, *table, size, batch.counts, *by_token, *by_sequence)
+        blocks = -(-size // _THREADS)
+        self.unpack_kernel(blocks, _THREADS, *given, *table, size, batch.counts, *by_token, *by_sequence)
 
     def sample(self, logits: Tensor, draws: Tensor, last: Tensor) -> Tensor:
         rows, vocab_size = logits.shape
         tokens = torch.empty(rows, dtype=torch.int32, device=self.device)
-        self.sample_kernel(rows, _SAMPLE_THREADS, logits, logits.stride(0), vocab_size, draws, last, tokens)
+        kernel = self.score_kernel if logits.dtype == torch.float32 else self.sample_kernel
+        kernel(rows, _SAMPLE_THREADS, logits, logits.stride(0), vocab_size, draws, last, tokens)
         return tokens
+
+    def adjust(self, logits: Tensor, rules: Tensor, biases: Tensor, counts: Tensor, masks: Tensor) -> Tensor:
+        stride, vocab_size = logits.stride(0), logits.shape[1]
+        scores = torch.empty(len(rules), stride, device=self.device)
+        grid = (len(rules), -(-vocab_size // (8 * _THREADS)))
+        self.adjust_kernel(
+            grid, _THREADS, logits, stride, vocab_size, rules, biases, counts, masks, 4 * masks.shape[1], scores
+        )
+        return scores[:, :vocab_size]
+
+    def copy_blocks(self, source: Tensor, source_ids: Tensor, target: Tensor, target_ids: Tensor) -> None:
+        layers, blocks, size = source.shape
+        ends = (source, blocks, source_ids, target, target.shape[1], target_ids)
+        self.copy_kernel((len(source_ids), layers), _THREADS, *ends, size // 16)
 
     def _output(self, tokens: int, width: int, quantize: bool) -> Scaled:
         data = torch.empty(tokens, width, dtype=FP8 if quantize else self.dtype, device=self.device)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inflight.ops.reference.adjust import adjust
 from inflight.ops.reference.attention import ReferenceAttention
 from inflight.ops.reference.sampling import sample
 from inflight.ops.reference.unpack import unpack
@@ -25,6 +26,7 @@ _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class ReferenceOps:
     unpack = staticmethod(unpack)
     sample = staticmethod(sample)
+    adjust = staticmethod(adjust)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -61,6 +63,11 @@ class ReferenceOps:
             return self._finish(_FUNCTIONS[function](value), quantize)
         gate, up = value.chunk(2, -1)
         return self._finish(_FUNCTIONS[function](gate).mul_(up), quantize)
+
+    def copy_blocks(self, source: Tensor, source_ids: Tensor, target: Tensor, target_ids: Tensor) -> None:
+        wanted = source_ids >= 0
+        blocks = source[:, source_ids[wanted].to(source.device)]
+        target[:, target_ids[wanted].to(target.device)] = blocks.to(target.device)
 
     def _finish(self, value: Tensor, quantize: bool) -> Scaled:
         return quantize_rows(value) if quantize else Scaled(value.to(self.dtype))
