@@ -16,6 +16,7 @@ from inflight.params import GuideType
 _JSON_DEFAULTS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
 _LIMITS = LLParserLimits(verbose_errors=False)
 _ERROR_LENGTH = 400
+_END = "<|end of guide|>"
 
 
 class Guides:
@@ -35,9 +36,11 @@ class Guides:
     def vocabulary(self) -> LLTokenizer:
         with self._lock:
             if self._vocabulary is None:
-                size = max(self.vocab_size, self._tokenizer.get_vocab_size())
-                # Its end token is one that no model can draw, since each request has end ids of its own.
-                self._vocabulary = LLTokenizer(self._tokenizer.to_str(), size + 1, size)
+                # llguidance wants one end token, but each request has end ids of its own. It gets a made-up one.
+                extended = Tokenizer.from_str(self._tokenizer.to_str())
+                extended.add_special_tokens([_END])
+                size = max(self.vocab_size, extended.get_vocab_size())
+                self._vocabulary = LLTokenizer(extended.to_str(), size, extended.token_to_id(_END))
             return self._vocabulary
 
 
@@ -91,9 +94,10 @@ class Guide:
             raise _refusal(matcher.get_error() or "no token can continue the text")
         self._mask = None
         if bits is not None and not matcher.is_stopped():
-            for token in self._end_ids:
+            endings = {self._guides.vocabulary().eos_token: False} | dict.fromkeys(self._end_ids, may_end)
+            for token, allowed in endings.items():
                 bit = np.uint32(1 << token % 32)
-                bits[token // 32] = bits[token // 32] | bit if may_end else bits[token // 32] & ~bit
+                bits[token // 32] = bits[token // 32] | bit if allowed else bits[token // 32] & ~bit
             self._mask = bits[: -(-self._guides.vocab_size // 32)].view(np.int32)
         self._seconds = time.thread_time() - started
 
