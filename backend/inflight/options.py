@@ -28,7 +28,10 @@ class EngineOptions:
     )
 
     max_seq_len: int | None = option(
-        None, low=2, help="Longest prompt plus output. Default: the model's limit, or what the KV cache holds if less."
+        None,
+        low=2,
+        high=2**24,
+        help="Longest prompt plus output. Default: the model's limit, or what the KV cache holds if less.",
     )
     max_batch_size: int | None = option(
         None, low=1, high=16384, help="Most requests that run at once. Default: 2048 on a GPU, 64 on a CPU."
@@ -66,6 +69,13 @@ class EngineOptions:
         low=1,
         help="A token attends to at most this many tokens, itself included, and blocks behind that are freed. "
         "Default: the model's window.",
+    )
+    sink_token_length: int = option(
+        0,
+        low=0,
+        high=1024,
+        help="StreamingLLM: this many of the window's tokens are always the sequence's first. With RoPE, "
+        "`max_seq_len` may then pass the model's limit.",
     )
     kv_cache_host_memory_bytes: int = option(
         0, low=0, help="Host memory that keeps cached prefixes once the KV cache needs their blocks."

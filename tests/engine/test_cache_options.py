@@ -7,7 +7,7 @@ import torch
 from checkpoints import tiny_model
 from devices import DEVICES
 from driving import engine_for, generate
-from inflight import SamplingParams
+from inflight import OptionError, SamplingParams
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -43,3 +43,22 @@ def test_only_the_same_salt_finds_a_prefix(device, checkpoint):
     with engine_for(checkpoint, device=device, max_num_tokens=64) as engine:
         finished = generate(engine, PROMPTS[:1] * 4, [SamplingParams(cache_salt=salt) for salt in ("a", "b", "", "a")])
     assert [finish.num_cached_tokens for finish in finished] == [0, 0, 0, 192]
+
+
+def test_sinks_and_a_window_act_as_one_short_sequence(device, tmp_path):
+    """With one layer a token's KV depends on no other token, so transformers can compute the cache afresh."""
+    scaling = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
+    model = tiny_model("llama", num_hidden_layers=1, max_position_embeddings=64, rope_scaling=scaling)
+    model.save_pretrained(tmp_path)
+    options = dict(max_attention_window_size=44, sink_token_length=4, max_seq_len=400, max_num_tokens=24)
+    with engine_for(tmp_path, device=device, dtype="float32", max_tokens_in_paged_kv_cache=160, **options) as engine:
+        params = SamplingParams(max_tokens=150, end_id=-1, return_context_logits=True, return_generation_logits=True)
+        (finish,) = generate(engine, PROMPTS[:1], params)
+    tokens = PROMPTS[0] + finish.token_ids
+    data = finish.details.context_logits + b"".join(scores.logits for scores in finish.details.scores[1:])
+    found = np.frombuffer(data, np.float32).reshape(-1, 300)
+    for end in [3, 41, 42, 44, 45, 46, 100, 200, 201, 349]:
+        kept = tokens[:end] if end <= 44 else tokens[:4] + tokens[end - 40 : end]
+        np.testing.assert_allclose(found[end - 1], model(torch.tensor([kept])).logits[0, -1].detach(), atol=1e-3)
+    with pytest.raises(OptionError, match="sink_token_length"):
+        engine_for(tmp_path, device=device, sink_token_length=4)

@@ -41,7 +41,7 @@ def name(value):
 
 def tolerance(layer):
     if layer.out_scale:
-        return 0.08
+        return 0.12 if layer.shape.sink_tokens else 0.08  # sinks round the output a second time
     # In an 8-bit cache, an element that lies halfway may be rounded the other way.
     return 0.02 if layer.shape.cache_type != "auto" else {F32: 5e-5, F16: 4e-3, BF16: 0.02}[layer.shape.dtype]
 
@@ -61,7 +61,7 @@ def check(layer, step, arch=None, scaled=False):
     [
         AttentionShape(32, 8, 128, BF16, "fp8"),
         AttentionShape(9, 3, 64, BF16),
-        AttentionShape(71, 1, 80, F16, "int8"),
+        AttentionShape(71, 1, 80, F16, "int8", sink_tokens=4),
         AttentionShape(4, 4, 32, F32),
     ],
     ids=name,
@@ -220,3 +220,23 @@ def test_last_blocks_of_a_large_cache(dtype, cache_type, arch):
     far.pages = [[block + skipped for block in pages] for pages in far.pages]
     far.blocks += skipped
     assert torch.equal(run_step(attention, layer, far, CUDA), run_step(attention, layer, SMALL, CUDA))
+
+
+@pytest.mark.gpu
+@ARCHS
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        (AttentionShape(8, 2, 128, BF16, sink_tokens=4), {"window": 60}),
+        (AttentionShape(6, 2, 64, F16, "int8", sink_tokens=45), {"window": 700, "rotary": 16}),
+        (AttentionShape(8, 2, 128, BF16, "fp8", sink_tokens=4), {"window": 60, "out_scale": 0.02}),
+        (AttentionShape(2, 2, 32, F32, sink_tokens=33), {"window": 1, "rotary": 0}),
+    ],
+    ids=name,
+)
+def test_sinks(shape, settings, arch):
+    layer = make_layer(shape, CUDA, **settings)
+    if layer.rope is not None:
+        layer.rope[0, 0] = 1  # as in a real table
+    for step in ("decodes", "mixed", "group with long tails"):
+        check(layer, STEPS[step], arch)

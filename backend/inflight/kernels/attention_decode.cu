@@ -33,7 +33,8 @@ struct Total {
     const auto factors = weights.absorb(top, sum);
     UNROLL for (int i = 0; i < 4; ++i) values[i] = values[i] * factors.mine + quad[i] * factors.other;
   }
-  INLINE void store_result(OUT* to, float factor) {
+  INLINE void store_result(OUT* to, float factor, float* log_sum) {
+    if (SINKS) *log_sum = weights.log_sum();
     factor *= weights.inverse();
     UNROLL for (int i = 0; i < 4; ++i) values[i] *= factor;
     store(to, values);
@@ -86,10 +87,11 @@ INLINE void publish(WarpAttention<HALVES>& attention, WarpMemory& memory) {
   }
 }
 
-// `group_out` and `group_log_sums` are the prefill kernel's results over shared keys.
+// `group_out` and `group_log_sums` are the prefill kernel's results over shared keys. With SINKS there is a window, and
+// so no group: both kernels then leave every token's log-sum there, for attention_generic.cu.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 attention_decode(const COMPUTE* q, int q_stride, const u8* cache, const int* table, OUT* out, float scale,
-                 float out_factor, int window, const COMPUTE* group_out, const float* group_log_sums,
+                 float out_factor, int window, const COMPUTE* group_out, float* group_log_sums,
                  const DecodeItem* items, u32* arrivals, Partial* partials) {
   extern __shared__ __align__(128) WarpMemory memory[];
   DecodeItem item = items[blockIdx.x / UNITS];
@@ -122,7 +124,8 @@ attention_decode(const COMPUTE* q, int q_stride, const u8* cache, const int* tab
     }
     if (shared && item.cut.piece == 0)
       total.add(load<4>(group_out + first_row * HEAD_DIM + at * 4), group_log_sums[first_row + row], 1.0f);
-    if (item.cut.pieces == 1) total.store_result(out + first_row * HEAD_DIM + at * 4, out_factor);
+    if (item.cut.pieces == 1)
+      total.store_result(out + first_row * HEAD_DIM + at * 4, out_factor, group_log_sums + first_row + row);
     else total.store_partial(*partial(item.cut.piece, row), quad);
   }
   if (item.cut.pieces == 1) return;
@@ -142,6 +145,6 @@ attention_decode(const COMPUTE* q, int q_stride, const u8* cache, const int* tab
       UNROLL for (int i = 0; i < TOGETHER; ++i)
         total.add(quads[i], first + i < item.cut.pieces ? weights[i][0] : -INF, weights[i][1]);
     }
-    total.store_result(out + first_row * HEAD_DIM + at * 4, out_factor);
+    total.store_result(out + first_row * HEAD_DIM + at * 4, out_factor, group_log_sums + first_row + at / QUADS);
   }
 }

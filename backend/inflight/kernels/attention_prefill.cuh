@@ -80,6 +80,7 @@ struct Prefill {
         store_rows<INTERLEAVED>(group_out, task, first, sums, h, inverse, staging);
         group_log_sums[task.offset(first + lane_id() / 4, HEADS, 1)] = softmax.rows[h].log_sum();
       } else {
+        if (SINKS) group_log_sums[task.offset(first + lane_id() / 4, HEADS, 1)] = softmax.rows[h].log_sum();
         store_rows<INTERLEAVED>(out, task, first, sums, h, inverse * out_factor, staging);
       }
     }

@@ -24,8 +24,10 @@ class DecoderBuilder:
         self, config: DecoderConfig, names: WeightMap, ops: Ops, reader: WeightReader, cache_type: CacheType
     ) -> None:
         self._config, self._names, self._ops, self._reader = config, names, ops, reader
-        self._shape = AttentionShape(config.heads, config.kv_heads, config.head_dim, ops.dtype, cache_type)
-        self._rope = None if config.rope is None else config.rope.table(config.max_positions, ops.device)
+        self._shape = AttentionShape(
+            config.heads, config.kv_heads, config.head_dim, ops.dtype, cache_type, config.sink_tokens
+        )
+        self._rope = None if config.rope is None else config.rope.table(config.max_positions, config.reach, ops.device)
 
     def build(self, learned_positions: int) -> Decoder:
         """`learned_positions` is the number of rows in the position table of a model without RoPE."""

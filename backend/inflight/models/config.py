@@ -33,6 +33,7 @@ class DecoderConfig:
     head_dim: int
     attention_scales: tuple[float, ...]  # one for each layer
     windows: tuple[int | None, ...]  # one for each layer
+    sink_tokens: int = 0  # seen besides those windows
     rope: Rope | None = None  # without it, positions are learned
     qk_norm: bool = False
 
@@ -53,6 +54,12 @@ class DecoderConfig:
             raise CheckpointError(
                 f"config.json: num_key_value_heads ({self.kv_heads}) does not divide num_attention_heads ({self.heads})"
             )
+
+    @property
+    def reach(self) -> int:
+        """The longest sequence as RoPE sees it. Sinks close up to the window."""
+        longest = max(window or self.max_positions for window in self.windows) + self.sink_tokens
+        return min(longest, self.max_positions) if self.sink_tokens else self.max_positions
 
     @property
     def qkv_sizes(self) -> tuple[int, int, int]:

@@ -38,10 +38,12 @@ def load_model(options: EngineOptions, device: torch.device, ops: Ops | None = N
         raise CheckpointError(f"{CONFIG}: is_causal false is not supported")
     settings = parse(checkpoint.config, family.settings, CONFIG)
     trained = settings.config()
+    windows = [_narrower(window, options.max_attention_window_size) for window in trained.windows]
     config = replace(
         trained,
-        max_positions=_max_positions(trained, options.max_seq_len),
-        windows=tuple(_narrower(window, options.max_attention_window_size) for window in trained.windows),
+        max_positions=_max_positions(trained, options, windows),
+        windows=tuple(window and window - options.sink_token_length for window in windows),
+        sink_tokens=options.sink_token_length,
         eos_ids=_eos_ids(checkpoint, settings.eos_token_id, trained.vocab_size),
     )
     stored_fp8 = schemes.has_fp8_weights(checkpoint.config, checkpoint.read(MODELOPT_CONFIG))
@@ -72,14 +74,17 @@ def choose_dtype(options: EngineOptions, config: dict[str, Any], device: torch.d
     return torch.float16 if (config.get("dtype") or config.get("torch_dtype")) == "float16" else torch.bfloat16
 
 
-def _max_positions(config: DecoderConfig, max_seq_len: int | None) -> int:
-    rope = config.rope
+def _max_positions(config: DecoderConfig, options: EngineOptions, windows: list[int | None]) -> int:
+    rope, max_seq_len, sinks = config.rope, options.max_seq_len, options.sink_token_length
+    if sinks and any((window or 0) <= sinks for window in windows):
+        raise OptionError(f"sink_token_length is {sinks}, and needs a max_attention_window_size above that")
     default, longest = (config.max_positions,) * 2 if rope is None else (rope.default_length, rope.longest)
     if max_seq_len is None:
         if longest > default:
             logger.info("Sequences are limited to %d tokens. This model allows max_seq_len up to %d", default, longest)
         return default
-    if max_seq_len > longest:
+    streams = sinks and rope is not None and max(filter(None, windows)) <= longest
+    if max_seq_len > longest and not streams:
         raise OptionError(f"max_seq_len is {max_seq_len}, but the model's limit is {longest}")
     return max_seq_len
 

@@ -79,10 +79,10 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
             return (1 + 0.1 * self.mscale * stretch) / (1 + 0.1 * self.mscale_all_dim * stretch)
         return 1 + 0.1 * stretch
 
-    def table(self, length: int, device: torch.device) -> Tensor:
-        """[length, dim]: each position's cosines, then its sines."""
+    def table(self, length: int, reach: int, device: torch.device) -> Tensor:
+        """[length, dim]: each position's cosines, then its sines, with the frequencies for sequences of `reach`."""
         positions = torch.arange(length, dtype=torch.float32, device=device)
-        angles = positions[:, None] * self._frequencies(length).to(device)
+        angles = positions[:, None] * self._frequencies(reach).to(device)
         return torch.cat([angles.cos(), angles.sin()], 1).mul_(self.amplitude)
 
     def _frequencies(self, length: int) -> Tensor:

@@ -61,6 +61,9 @@ class AttentionShape:
     head_dim: int
     dtype: torch.dtype
     cache_type: CacheType = "auto"
+    # StreamingLLM: a token also sees this many first tokens, as if they stood just before its window. Every layer then
+    # has a window.
+    sink_tokens: int = 0
 
 
 @dataclass(slots=True)

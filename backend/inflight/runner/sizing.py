@@ -75,6 +75,7 @@ def _limits(model: Decoder, options: EngineOptions) -> SchedulerConfig:
         reuse=options.enable_kv_cache_reuse,
         static=options.batching_strategy == "v1",
         window=None if None in windows else max(filter(None, windows)),
+        sink_tokens=model.config.sink_tokens,
     )
 
 

@@ -67,15 +67,18 @@ class CudaAttention:
         kernels, out = self._kernels, self._out_type(layer)
         data = torch.bfloat16 if scaled else self.shape.dtype
         writes = [kernels.write_for(layer, data, scaled, biased, heads) for heads in _HEADS_PER_TEAM]
+        sinks = [kernels.generic(out, True)] if self.shape.sink_tokens else []
         if not kernels.tensor_cores:
-            return [*writes, kernels.generic(out)]
+            return [*writes, kernels.generic(out, False), *sinks]
         decodes = [kernels.decode(out, tiling) for tiling in dict.fromkeys((kernels.few_decodes, kernels.many_decodes))]
-        return [*writes, kernels.plan, *decodes, kernels.prefill(out)]
+        return [*writes, kernels.plan, *decodes, kernels.prefill(out), *sinks]
 
     def plan(self, batch: Batch) -> Plan:
         kernels, shape = self._kernels, self.shape
         many = batch.max_decodes > self._wave(kernels.few_decodes)
         plan = Plan(kernels.many_decodes if many else kernels.few_decodes)
+        if batch.max_groups or shape.sink_tokens:
+            plan.group_log_sums = self._empty(batch.token_ids.numel() * shape.heads, torch.float32)
         if not kernels.tensor_cores:
             return plan
 
@@ -97,7 +100,6 @@ class CudaAttention:
             plan.prefill = _Work(items, arrivals[decode_slots:], partials)
         if batch.max_groups:
             plan.group_out = self._empty(batch.max_decodes * shape.heads * shape.head_dim, kernels.compute)
-            plan.group_log_sums = self._empty(batch.max_decodes * shape.heads, torch.float32)
 
         kernels.plan(
             2 if plan.prefill else 1,
@@ -159,11 +161,14 @@ class CudaAttention:
         scale, out_factor = layer.scale * k_scale / math.log(2), v_scale / (layer.out_scale or 1.0)
         window = min(layer.window or NO_WINDOW, NO_WINDOW)
         common = (q, q.stride(0), cache, batch.block_table, out, scale, out_factor, window)
-        if not kernels.tensor_cores:
-            sequences = (batch.block_table.stride(0), batch.counts, batch.rows, batch.query_starts, batch.seq_lens)
-            kernels.generic(out.dtype)((q.shape[0], shape.heads), 32, *common, *sequences)
-            return Scaled(out)
 
+        def generic(add_sinks: bool) -> None:
+            sequences = (batch.block_table.stride(0), batch.counts, batch.rows, batch.query_starts, batch.seq_lens)
+            sinks = (plan.group_log_sums, layer.rope, 0 if layer.rope is None else layer.rope.shape[1])
+            kernels.generic(out.dtype, add_sinks)((q.shape[0], shape.heads), 32, *common, *sequences, *sinks)
+
+        if not kernels.tensor_cores:
+            generic(False)
         groups = (plan.group_out, plan.group_log_sums)
         if (work := plan.prefill) and (batch.max_chunks or window == NO_WINDOW):
             scratch = (work.items, work.arrivals, work.partials)
@@ -173,6 +178,8 @@ class CudaAttention:
             kernels.decode(out.dtype, plan.tiling)(
                 blocks, threads, *common, *groups, work.items, work.arrivals, work.partials
             )
+        if shape.sink_tokens:
+            generic(True)
         return Scaled(out)
 
     @functools.cached_property

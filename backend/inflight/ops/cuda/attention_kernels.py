@@ -54,6 +54,7 @@ class AttentionKernels:
             "HEADS": shape.heads,
             "KV_HEADS": shape.kv_heads,
             "HEAD_DIM": shape.head_dim,
+            "SINKS": shape.sink_tokens,
             "STORED": stored,
             "COMPUTE": self.compute,
             "SOFTWARE_FP8": stored == FP8 and arch in ("sm_80", "sm_86", "sm_87"),
@@ -151,5 +152,5 @@ class AttentionKernels:
         staging = self.prefill_warps * 8 * (self.shape.head_dim * 2 + 16)
         return self._kernel("attention_prefill", 2 * self._prefill_keys * self.token_bytes + staging, **defines)
 
-    def _generic(self, out: torch.dtype) -> Kernel:
-        return self._kernel("attention_generic", OUT=out)
+    def _generic(self, out: torch.dtype, add_sinks: bool) -> Kernel:
+        return self._kernel("attention_generic", OUT=out, ADD_SINKS=add_sinks)

@@ -19,15 +19,26 @@ class _Bundle:
     """Sequences that attend in one call. Each has the same number of queries."""
 
     tokens: Tensor  # [sequences, queries]
-    slots: Tensor  # [sequences, keys]; padding repeats a written slot
-    distance: Tensor  # [sequences, 1, queries, keys]: the query's position less the key's
-    masks: dict[int | None, Tensor] = field(default_factory=dict)
+    positions: Tensor  # of those tokens
+    table: Tensor  # [sequences, blocks]
+    longest: int
+    views: dict[int | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
-    def mask(self, window: int | None) -> Tensor:
-        if window not in self.masks:
-            causal = self.distance >= 0
-            self.masks[window] = causal if window is None else causal & (self.distance < window)
-        return self.masks[window]
+    def view(self, window: int | None, sinks: int, block_size: int) -> tuple[Tensor, Tensor]:
+        """The slots of the sinks and then of the window, [sequences, keys], and which of them each query sees.
+
+        Padding repeats a sequence's last slot, so that only written memory is read.
+        """
+        if window not in self.views:
+            reach, own = window or self.longest, self.positions[:, :, None]
+            recent = torch.arange(min(self.longest, reach + own.shape[1] - 1), device=own.device)
+            recent = recent + (own[:, :1] + 1 - reach).clamp_min(0)
+            first = torch.arange(sinks, device=own.device).expand(len(own), 1, -1)
+            mask = torch.cat([first <= own - reach, (recent <= own) & (recent > own - reach)], -1)
+            keys = torch.minimum(torch.cat([first, recent], -1), own[:, -1:])[:, 0]
+            slots = self.table.gather(1, keys // block_size).long() * block_size + keys % block_size
+            self.views[window] = slots, mask[:, None]
+        return self.views[window]
 
 
 class ReferenceAttention:
@@ -59,13 +70,9 @@ class ReferenceAttention:
         return [self._bundle(batch, m, starts[m[0] + 1] - starts[m[0]], lengths[m[0]]) for m in members]
 
     def _bundle(self, batch: Batch, members: list[int], queries: int, keys: int) -> _Bundle:
-        device = batch.rows.device
-        tokens = batch.query_starts[members][:, None].long() + torch.arange(queries, device=device)
-        key_positions = torch.arange(keys, device=device, dtype=torch.int32)
-        written = torch.minimum(key_positions, batch.seq_lens[members][:, None] - 1)
-        blocks = batch.block_table[batch.rows[members][:, None], written // self.block_size]
-        slots = blocks.long() * self.block_size + written % self.block_size
-        return _Bundle(tokens, slots, batch.positions[tokens][:, None, :, None] - key_positions)
+        tokens = batch.query_starts[members][:, None].long() + torch.arange(queries, device=batch.rows.device)
+        table = batch.block_table[batch.rows[members], : keys // self.block_size + 1]
+        return _Bundle(tokens, batch.positions[tokens].long(), table, keys)
 
     def write(self, qkv: Scaled, layer: AttentionLayer, cache: Tensor, batch: Batch) -> Tensor:
         shape = self.shape
@@ -75,28 +82,31 @@ class ReferenceAttention:
             if norm is not None:
                 part.copy_(normalize(part, norm))
         if layer.rope is not None:
-            cos, sin = layer.rope[batch.positions][:, None].chunk(2, -1)
-            turning = heads[:, : shape.heads + shape.kv_heads, : layer.rope.shape[1]]
-            a, b = turning.chunk(2, -1)
-            turning.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1))
+            _turn(heads[:, : shape.heads + shape.kv_heads], *layer.rope[batch.positions][:, None].chunk(2, -1))
         stored = torch.stack([self._encode(k, layer.k_scale), self._encode(v, layer.v_scale)], 1)
         real = batch.slots >= 0
         self._slots(cache)[batch.slots[real]] = stored[real]
         return q.to(shape.dtype)
 
     def attend(self, q: Tensor, layer: AttentionLayer, cache: Tensor, batch: Batch, plan: list[_Bundle]) -> Scaled:
-        out = torch.zeros(q.shape, device=q.device)
+        out, sinks = torch.zeros(q.shape, device=q.device), self.shape.sink_tokens
         for bundle in plan:
-            stored = self._slots(cache).index_select(0, bundle.slots.flatten()).unflatten(0, bundle.slots.shape)
+            slots, mask = bundle.view(layer.window, sinks, self.block_size)
+            stored = self._slots(cache).index_select(0, slots.flatten()).unflatten(0, slots.shape)
             k = self._decode(stored[:, :, 0], layer.k_scale).transpose(1, 2)
             v = self._decode(stored[:, :, 1], layer.v_scale).transpose(1, 2)
             queries = q[bundle.tokens].float().transpose(1, 2)
+            if sinks and layer.rope is not None and layer.window:
+                # Sinks meet a query that is turned back to the window's end. It takes a second half of each head.
+                back = layer.rope[(bundle.positions + 1 - layer.window - sinks).clamp_min(0)] / layer.rope[0, 0]
+                cos, sin = back[:, None].chunk(2, -1)
+                queries = torch.cat([queries, _turn(queries.clone(), cos, -sin)], -1)
+                is_sink = (torch.arange(k.shape[2], device=k.device) < sinks)[:, None]
+                k = torch.cat([k * ~is_sink, k * is_sink], -1)
             # The heads of a decode that share keys pose as several queries, so that the keys are read once.
             posed = queries.reshape(len(k), self.shape.kv_heads, -1, k.shape[-1]) if queries.shape[2] == 1 else queries
-            result = F.scaled_dot_product_attention(
-                posed, k, v, bundle.mask(layer.window), scale=layer.scale, enable_gqa=True
-            )
-            out[bundle.tokens] = result.reshape(queries.shape).transpose(1, 2)
+            result = F.scaled_dot_product_attention(posed, k, v, mask, scale=layer.scale, enable_gqa=True)
+            out[bundle.tokens] = result.reshape(*queries.shape[:3], -1).transpose(1, 2)
         out = out.flatten(1)
         return Scaled(out.to(self.shape.dtype) if layer.out_scale is None else to_fp8(out / layer.out_scale))
 
@@ -115,3 +125,11 @@ class ReferenceAttention:
         if self.shape.cache_type == "fp8":
             return stored.view(FP8).float() * scale
         return stored.view(self.shape.dtype).float()
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE, in place, on as many of the last dimension's first elements as the angles cover."""
+    turning = x[..., : 2 * cos.shape[-1]]
+    a, b = turning.chunk(2, -1)
+    turning.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1))
+    return x
