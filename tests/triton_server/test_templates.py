@@ -85,7 +85,7 @@ def test_substitutions_take_escaped_and_plain_separators():
         ("engine_dri:x", "did you mean 'engine_dir'"),
         ("decoupled_mode:ture", "decoupled_mode must be true or false"),
         ("triton_max_batch_size:4 } backend", "triton_max_batch_size must be a whole number"),
-        ("batching_strategy:V1", "batching_strategy must be one of"),
+        ("batching_strategy:V2", "batching_strategy must be one of"),
         ("sink_token_length:4", "sink_token_length is not supported"),
         ("engine_dir:a,b", "expected key:value"),
     ],

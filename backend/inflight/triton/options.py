@@ -77,15 +77,10 @@ class InertOptions:
     """Keys of tensorrtllm_backend that are checked and reported, and change nothing."""
 
     triton_backend: Literal["tensorrtllm", "python"] | None = option(None, help="The Python backend is always used.")
-    batching_strategy: Literal["inflight_fused_batching", "inflight_batching"] | None = option(
-        None, help="Batching is always in flight."
-    )
     max_queue_delay_microseconds: int | None = option(None, low=0, help="A request joins the next step at once.")
-    max_beam_width: int | None = option(None, low=1, help="Requests with `beam_width` above 1 are refused.")
     decoding_mode: Literal["auto", "top_k_top_p", "top_k", "top_p"] | None = option(
         None, help="Each request picks its own way of sampling."
     )
-    normalize_log_probs: bool | None = option(None, help="Requests for log-probabilities are refused.")
     logits_datatype: Literal["type_fp32", "type_fp16", "type_bf16"] | None = option(None, help=_NO_TENSOR)
     encoder_input_features_data_type: Literal["type_fp32", "type_fp16", "type_bf16"] | None = option(
         None, help=_NO_TENSOR
@@ -135,9 +130,7 @@ UNSUPPORTED = dict.fromkeys(
     "",
 ) | {
     "gpu_weights_percent": "1",
-    "kv_cache_host_memory_bytes": "0",
     "num_nodes": "1",
-    "sink_token_length": "0",
     "speculative_decoding_fast_logits": "false",
 }
 
