@@ -25,7 +25,7 @@ class _Bundle:
     views: dict[int | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def view(self, window: int | None, sinks: int, block_size: int) -> tuple[Tensor, Tensor]:
-        """The slots of the sinks and then of the window, [sequences, keys], and which of them each query sees.
+        """The slots of the sinks and then of the window, [sequences, keys], and what hides some from each query.
 
         Padding repeats a sequence's last slot, so that only written memory is read.
         """
@@ -37,7 +37,7 @@ class _Bundle:
             mask = torch.cat([first <= own - reach, (recent <= own) & (recent > own - reach)], -1)
             keys = torch.minimum(torch.cat([first, recent], -1), own[:, -1:])[:, 0]
             slots = self.table.gather(1, keys // block_size).long() * block_size + keys % block_size
-            self.views[window] = slots, mask[:, None]
+            self.views[window] = slots, torch.where(mask[:, None], 0, -torch.inf)
         return self.views[window]
 
 
@@ -84,18 +84,20 @@ class ReferenceAttention:
         if layer.rope is not None:
             _turn(heads[:, : shape.heads + shape.kv_heads], *layer.rope[batch.positions][:, None].chunk(2, -1))
         stored = torch.stack([self._encode(k, layer.k_scale), self._encode(v, layer.v_scale)], 1)
-        real = batch.slots >= 0
-        self._slots(cache)[batch.slots[real]] = stored[real]
+        real = int(batch.slots.ge(0).sum())  # padding comes last
+        self._words(cache).index_copy_(0, batch.slots[:real].long(), stored[:real].flatten(1).view(torch.int32))
         return q.to(shape.dtype)
 
     def attend(self, q: Tensor, layer: AttentionLayer, cache: Tensor, batch: Batch, plan: list[_Bundle]) -> Scaled:
         out, sinks = torch.zeros(q.shape, device=q.device), self.shape.sink_tokens
         for bundle in plan:
             slots, mask = bundle.view(layer.window, sinks, self.block_size)
-            stored = self._slots(cache).index_select(0, slots.flatten()).unflatten(0, slots.shape)
+            stored = self._words(cache).index_select(0, slots.flatten()).view(torch.uint8)
+            stored = stored.view(*slots.shape, 2, self.shape.kv_heads, self._head_bytes)
             k = self._decode(stored[:, :, 0], layer.k_scale).transpose(1, 2)
             v = self._decode(stored[:, :, 1], layer.v_scale).transpose(1, 2)
-            queries = q[bundle.tokens].float().transpose(1, 2)
+            tokens = bundle.tokens.flatten()
+            queries = q.index_select(0, tokens).unflatten(0, bundle.tokens.shape).float().transpose(1, 2)
             if sinks and layer.rope is not None and layer.window:
                 # Sinks meet a query that is turned back to the window's end. It takes a second half of each head.
                 back = layer.rope[(bundle.positions + 1 - layer.window - sinks).clamp_min(0)] / layer.rope[0, 0]
@@ -106,12 +108,13 @@ class ReferenceAttention:
             # The heads of a decode that share keys pose as several queries, so that the keys are read once.
             posed = queries.reshape(len(k), self.shape.kv_heads, -1, k.shape[-1]) if queries.shape[2] == 1 else queries
             result = F.scaled_dot_product_attention(posed, k, v, mask, scale=layer.scale, enable_gqa=True)
-            out[bundle.tokens] = result.reshape(*queries.shape[:3], -1).transpose(1, 2)
+            out.index_copy_(0, tokens, result.reshape(*queries.shape[:3], -1).transpose(1, 2).flatten(0, 1))
         out = out.flatten(1)
         return Scaled(out.to(self.shape.dtype) if layer.out_scale is None else to_fp8(out / layer.out_scale))
 
-    def _slots(self, cache: Tensor) -> Tensor:
-        return cache.view(-1, 2, self.shape.kv_heads, self._head_bytes)
+    def _words(self, cache: Tensor) -> Tensor:
+        """A row for each slot. torch moves words faster than bytes."""
+        return cache.view(-1, self.block_bytes // self.block_size).view(torch.int32)
 
     def _encode(self, x: Tensor, scale: float) -> Tensor:
         if self.shape.cache_type == "int8":

@@ -14,6 +14,8 @@ from inflight.ops.reference.unpack import unpack
 from inflight.ops.reference.values import dense, normalize, quantize_rows
 from inflight.ops.types import Activation, AttentionShape, Norm, Scaled, Weight
 
+_FEW_ROWS = 128  # up to here a CPU multiplies faster with the weight on the left, where it is not repacked
+
 _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": torch.clone,
     "silu": F.silu,
@@ -39,6 +41,9 @@ class ReferenceOps:
         return weight
 
     def linear(self, x: Scaled, weight: Weight) -> Scaled:
+        if weight.scale is None and 1 < len(x.data) <= _FEW_ROWS and self.dtype == torch.float32:
+            product = (weight.data @ x.data.T).T
+            return Scaled(product.contiguous() if weight.bias is None else product.contiguous() + weight.bias)
         if weight.scale is None:
             return Scaled(F.linear(x.data, weight.data, weight.bias))
         return Scaled(F.linear(x.data.float(), weight.data.float()), x.row_scale, weight.scale, weight.bias)
