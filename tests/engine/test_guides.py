@@ -89,16 +89,16 @@ def test_a_broken_guide_fails_alone(llm, kind, guide):
 @pytest.mark.parametrize("calls_before_stall", [0, 3], ids=["compiling", "decoding"])
 def test_a_stalled_guide_holds_up_nobody_and_loses_nothing(llm, monkeypatch, calls_before_stall):
     (expected,) = llm.generate("a", LETTERS)
-    consume, go_on, stalled, calls = Guide._consume, threading.Event(), threading.Event(), []
+    consume, go_on, stalled, calls = Guide._next_mask, threading.Event(), threading.Event(), []
 
     def stall(guide, tokens):
         calls.append(tokens)
         if len(calls) == calls_before_stall + 1:
             stalled.set()
             go_on.wait()
-        consume(guide, tokens)
+        return consume(guide, tokens)
 
-    monkeypatch.setattr(Guide, "_consume", stall)
+    monkeypatch.setattr(Guide, "_next_mask", stall)
     slow = llm.submit("a", LETTERS)
     try:
         stalled.wait()

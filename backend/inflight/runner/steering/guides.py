@@ -1,9 +1,10 @@
 """Guided decoding on llguidance. Grammars are compiled and advanced on other threads, never on the engine's."""
 
-import os
+import contextlib
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
@@ -17,19 +18,21 @@ _JSON_DEFAULTS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
 _LIMITS = LLParserLimits(verbose_errors=False)
 _ERROR_LENGTH = 400
 _END = "<|end of guide|>"
+_THREADS = 8  # in each pool
+# Waking a thread costs about as much as a mask, so a step's masks go to a few threads that take one after another.
+_MASKS_PER_THREAD, _THREADS_PER_STEP = 24, 4
 
 
 class Guides:
-    """Threads and the vocabulary, shared by all guides. Slow guides have threads of their own."""
+    """The threads and the vocabulary that all guides share. Slow guides have threads of their own."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        cores = len(os.sched_getaffinity(0))
-        self.compiling, self.quick, self.slow = (
-            ThreadPoolExecutor(max(2, min(cores // 2, 8)), f"inflight-guide-{name}")
-            for name in ("compile", "quick", "slow")
+        self.compiling, self._quick, self._slow = (
+            ThreadPoolExecutor(_THREADS, f"inflight-guide-{name}") for name in ("compile", "quick", "slow")
         )
         self.vocab_size = vocab_size
         self._tokenizer = tokenizer
+        self._due: deque[Guide] = deque()
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
@@ -43,34 +46,55 @@ class Guides:
                 self._vocabulary = LLTokenizer(extended.to_str(), size, extended.token_to_id(_END))
             return self._vocabulary
 
+    def advance(self, guides: list[tuple["Guide", list[int]]], patience: float) -> None:
+        """Moves each guide past its output, and waits at most `patience` seconds for the masks of the quick ones."""
+        for guide, output in guides:
+            if not guide.feed(output):
+                continue
+            if guide.seconds < patience:
+                self._due.append(guide)
+            else:
+                self._slow.submit(guide.work)
+        threads = min(-(-len(self._due) // _MASKS_PER_THREAD), _THREADS_PER_STEP)
+        wait([self._quick.submit(self._drain) for _ in range(threads)], patience)
+
+    def _drain(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._due.popleft().work()
+
 
 class Guide:
     def __init__(self, guides: Guides, kind: GuideType, text: str, end_ids: tuple[int, ...]) -> None:
-        self._guides = guides
+        self.guides = guides
+        self.ready = False  # the mask follows all tokens that were fed
+        self.seconds = 0.0  # that the last mask took
         self._end_ids = end_ids
-        self._consumed = 0
-        self._seconds = 0.0  # that the last mask took
+        self._fed = 0
+        self._new: list[int] = []
         self._mask: np.ndarray | None = None
-        self.compiled = self._work = guides.compiling.submit(self._compile, kind, text)
+        self._error = ""
+        self.compiled = guides.compiling.submit(self._compile, kind, text)
 
-    def advance(self, output: list[int], patience: float) -> Future[None] | None:
-        """Starts on the mask that follows `output`. Returns the work if it is worth `patience` seconds of waiting."""
-        if len(output) == self._consumed:
-            return None
-        quick = self._seconds < patience
-        self._work = (self._guides.quick if quick else self._guides.slow).submit(
-            self._consume, output[self._consumed :]
-        )
-        self._consumed = len(output)
-        return self._work if quick else None
+    def feed(self, output: list[int]) -> bool:
+        """Whether there are new tokens, which `work` must then consume."""
+        if len(output) == self._fed:
+            return False
+        self._new, self._fed, self.ready = output[self._fed :], len(output), False
+        return True
 
-    @property
-    def ready(self) -> bool:
-        return self._work.done()
+    def work(self) -> None:
+        started = time.thread_time()
+        try:
+            self._mask = self._next_mask(self._new)
+        except BaseException as error:  # a panic inside llguidance is no Exception
+            self._error = str(error) or repr(error)
+        self.seconds, self.ready = time.thread_time() - started, True
 
     def mask(self) -> np.ndarray | None:
         """A bit for each token that may come next, or None if the text is complete. Raises a RequestError."""
-        self._work.result()
+        if self._error:
+            raise RequestError(f"the guide cannot be followed: {self._error[:_ERROR_LENGTH]}")
         return self._mask
 
     def _compile(self, kind: GuideType, text: str) -> None:
@@ -80,32 +104,24 @@ class Guide:
                 grammar = LLMatcher.grammar_from_json_schema(schema, _JSON_DEFAULTS)  # type: ignore[arg-type]
             else:
                 grammar = grammar_from("regex" if kind == "regex" else "gbnf", text)
-            self._matcher = LLMatcher(self._guides.vocabulary(), grammar, log_level=0, limits=_LIMITS)
+            vocabulary = self.guides.vocabulary()
+            self._own_end = vocabulary.eos_token
+            self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
         except ValueError as error:
-            raise _refusal(str(error)) from None
-        self._consume([])
+            self._error = str(error)
+        else:
+            self.work()
+        self.mask()
 
-    def _consume(self, tokens: list[int]) -> None:
-        started, matcher = time.thread_time(), self._matcher
+    def _next_mask(self, tokens: list[int]) -> np.ndarray | None:
+        matcher = self._matcher
         matcher.consume_tokens(tokens)
-        bits = None if matcher.is_stopped() else np.frombuffer(bytearray(matcher.compute_bitmask()), np.uint32)
+        bits = bytearray() if matcher.is_stopped() else bytearray(matcher.compute_bitmask())
         may_end = matcher.is_accepting()
         if matcher.is_error() or (matcher.is_stopped() and not may_end):
-            raise _refusal(matcher.get_error() or "no token can continue the text")
-        self._mask = None
-        if bits is not None and not matcher.is_stopped():
-            endings = {self._guides.vocabulary().eos_token: False} | dict.fromkeys(self._end_ids, may_end)
-            for token, allowed in endings.items():
-                bit = np.uint32(1 << token % 32)
-                bits[token // 32] = bits[token // 32] | bit if allowed else bits[token // 32] & ~bit
-            self._mask = bits[: -(-self._guides.vocab_size // 32)].view(np.int32)
-        self._seconds = time.thread_time() - started
-
-
-def advance_all(guides: list[tuple[Guide, list[int]]], patience: float) -> None:
-    """Moves each guide past its output, and waits at most `patience` seconds for their masks."""
-    wait([work for guide, output in guides if (work := guide.advance(output, patience))], patience)
-
-
-def _refusal(message: str) -> RequestError:
-    return RequestError(f"the guide cannot be followed: {message[:_ERROR_LENGTH]}")
+            raise ValueError(matcher.get_error() or "no token can continue the text")
+        if matcher.is_stopped():
+            return None
+        for token, allowed in ({self._own_end: False} | dict.fromkeys(self._end_ids, may_end)).items():
+            bits[token // 8] = bits[token // 8] & ~(1 << token % 8) | allowed << token % 8
+        return np.frombuffer(bits, np.int32, -(-self.guides.vocab_size // 32))

@@ -14,7 +14,6 @@ from inflight.ops.types import AdjustField, DrawField
 from inflight.runner.cache import KVCache
 from inflight.runner.sampling import Logits, temperature_of
 from inflight.runner.steering.beams import search
-from inflight.runner.steering.guides import advance_all
 from inflight.runner.steering.record import PIECE, Observations, fetch_logits
 from inflight.runner.steering.state import Lane
 from inflight.runner.steering.tables import Tables
@@ -24,7 +23,7 @@ from inflight.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-# Guides get half a step's time for their masks, within these bounds in seconds. On a GPU the forward pass hides it.
+# Guides get most of a step's time for their masks, within these bounds in seconds. On a GPU the forward pass hides it.
 _PATIENCE = (0.003, 0.02)
 
 
@@ -39,7 +38,7 @@ class SteeredSampler:
         self, plan: Plan, logits: Logits, readback: Readback, scheduler: Scheduler, step_seconds: float
     ) -> np.ndarray:
         """The tokens for `Scheduler.commit`, once the readback has been waited for."""
-        lanes, late = _follow_guides(_lanes(plan), scheduler, float(np.clip(step_seconds / 2, *_PATIENCE)))
+        lanes, late = _follow_guides(_lanes(plan), scheduler, float(np.clip(0.75 * step_seconds, *_PATIENCE)))
         returned = fetch_logits(lanes, logits.values, readback)
         lanes = _run_processors(lanes, logits.values, scheduler)
         self._ban(lanes, logits.values)
@@ -142,7 +141,7 @@ def _follow_guides(lanes: list[Lane], scheduler: Scheduler, patience: float) -> 
     guided = [(lane, lane.steering.guide) for lane in lanes if lane.steering.guide]
     if not guided:
         return lanes, []
-    advance_all([(guide, lane.output) for lane, guide in guided], patience)
+    guided[0][1].guides.advance([(guide, lane.output) for lane, guide in guided], patience)
     late = {}
     for lane, guide in guided:
         try:
