@@ -94,6 +94,34 @@ class EngineOptions:
         "`function(logits, token_ids)` before each token, to change the logits in place.",
     )
 
+    lora_adapters: str | None = option(
+        None,
+        help="PEFT adapters that requests choose by `lora_name`: `NAME=FOLDER_OR_HUB_NAME`, several joined by `;`.",
+    )
+    lora_prefetch_dir: str | None = option(
+        None, help="Adapters in tensorrtllm_backend's `.npy` files, each in a subfolder named by its task id."
+    )
+    lora_cache_max_adapter_size: int = option(
+        64, low=1, high=1024, help="The largest rank of an adapter that comes with a request."
+    )
+    lora_cache_optimal_adapter_size: int = option(
+        8,
+        low=1,
+        high=1024,
+        help="The smallest rank to plan for. The GPU holds at most as many adapters as would fit with this rank on q, "
+        "k and v.",
+    )
+    lora_cache_gpu_memory_fraction: float | None = option(
+        None,
+        low=0,
+        high=0.9,
+        help="The adapters' share of the GPU memory that the weights leave. Default: 224 MiB, or what the server's "
+        "own adapters need, up to a tenth.",
+    )
+    lora_cache_host_memory_bytes: int = option(
+        2**30, low=0, help="Host memory that keeps the adapters that came with requests, for use by `lora_task_id`."
+    )
+
     cuda_graph_mode: bool = option(True, help="Replay small steps from CUDA graphs.")
     profile_steps: str | None = option(
         None, help="`FIRST-LAST`: profile these steps. The trace goes to the temporary folder, and the log names it."

@@ -67,7 +67,6 @@ class BlsOptions:
 
 
 _NO_TRT = "Tunes TensorRT."
-_NO_LORA = "Requests with LoRA tensors are refused."
 _NO_GUIDE = "Requests with a guide are refused."
 _NO_TENSOR = "The tensor that it types is not supported."
 
@@ -95,10 +94,6 @@ class InertOptions:
     kv_cache_onboard_blocks: bool | None = option(None, help="The KV cache is never offloaded.")
     iter_stats_max_iterations: int | None = option(None, help="No history of statistics is kept.")
     request_stats_max_iterations: int | None = option(None, help="No history of statistics is kept.")
-    lora_cache_optimal_adapter_size: int | None = option(None, low=0, help=_NO_LORA)
-    lora_cache_max_adapter_size: int | None = option(None, low=0, help=_NO_LORA)
-    lora_cache_gpu_memory_fraction: float | None = option(None, low=0, high=1, help=_NO_LORA)
-    lora_cache_host_memory_bytes: int | None = option(None, low=0, help=_NO_LORA)
     guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = option(None, help=_NO_GUIDE)
     xgrammar_tokenizer_info_path: str | None = option(None, help=_NO_GUIDE)
 
@@ -119,7 +114,6 @@ UNSUPPORTED = dict.fromkeys(
         "lookahead_ngram_size",
         "lookahead_verification_set_size",
         "lookahead_window_size",
-        "lora_prefetch_dir",
         "max_num_images",
         "medusa_choices",
         "multimodal_encoders_name",
