@@ -18,6 +18,7 @@ from inflight.options import EngineOptions
 from inflight.request import EngineInfo, Request, Stats, StepOutput
 from inflight.runner.runner import Step
 from inflight.runner.sizing import build_runner, choose_device
+from inflight.runner.warm_up import load_kernels
 from inflight.scheduler.scheduler import Scheduler
 from inflight.scheduler.sequence import Sequence
 from inflight_preprocessing import TokenizerError, load_tokenizer
@@ -35,6 +36,9 @@ class Engine:
         model = load_model(options, device)
         self.tokenizer = _find_tokenizer(options)
         self._runner, config = build_runner(model, options, self.tokenizer)
+        if device.type == "cuda":
+            load_kernels(model, config.max_batch_size, config.max_num_tokens)
+            torch.cuda.synchronize()
         self._scheduler = Scheduler(config)
         self.info = EngineInfo(
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
