@@ -75,6 +75,8 @@ def test_an_end_id_is_allowed_only_where_the_text_may_end(llm):
         ("json_schema", '{"$ref": "file:///schema.json"}'),
         ("json_schema", "[" * 100000),
         ("ebnf_grammar", "root ::= missing"),
+        ("ebnf_grammar", "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(15000)) + 'r15000: "a"'),
+        ("json_schema", json.dumps({"$ref": "#/0"} | {i: {"$ref": f"#/{i + 1}"} for i in range(8000)} | {8000: {}})),
         ("ebnf_grammar", "root ::= " + "(" * 5000),
     ],
     ids=lambda value: value[:20],

@@ -12,6 +12,7 @@ from checkpoints import tiny_model
 from devices import DEVICES
 from driving import engine_for, generate
 from inflight import OptionError, SamplingParams
+from inflight.params import Array
 
 PROMPT = [5, 17, 201, 33, 8, 90]
 
@@ -84,6 +85,7 @@ def test_end_ids_and_stop_words(engine):
         (PROMPT, dict(stop=("a",)), "tokenizer"),
         (PROMPT, dict(guide_type="json"), "tokenizer"),
         (PROMPT, dict(guide="a+"), "guide_type"),
+        (PROMPT, dict(prompt_embedding_table=Array("float16", (2, 128), b"short")), "cannot read"),
         (PROMPT, dict(bad_token_ids=((300,),)), "bad word.*300"),
         (PROMPT, dict(embedding_bias={300: 1.0}), "embedding_bias.*300"),
         (PROMPT, dict(embedding_bias={3: math.nan}), "embedding_bias"),

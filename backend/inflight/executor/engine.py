@@ -39,6 +39,7 @@ class Engine:
         if device.type == "cuda":
             load_kernels(model, config.max_batch_size, config.max_num_tokens)
             torch.cuda.synchronize()
+        self._runner.steering.warm_up()
         self._scheduler = Scheduler(config)
         self.info = EngineInfo(
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
@@ -74,6 +75,10 @@ class Engine:
             sequence, preparations = self.intake.sequence(request)
         except RequestError as error:
             self._scheduler.refuse(request.id, str(error), "request")
+            return
+        except Exception as error:  # nothing of the engine's has changed yet, so this request alone fails
+            logger.exception("cannot read request %d", request.id)
+            self._scheduler.refuse(request.id, f"cannot read the request: {error}", "request")
             return
         self._scheduler.add(sequence, ready=not preparations)
         if preparations:

@@ -1,5 +1,6 @@
 """Checks the parameters that need steering, and gives a sequence the parts that they call for."""
 
+import contextlib
 from concurrent.futures import Future
 
 import numpy as np
@@ -39,6 +40,11 @@ class SteeringFeature:
         self.tables = Tables(config.max_batch_size, vocab_size, model.logits_stride, model.ops.device)
         # A piece's scores, a contiguous copy of them, and its log-probabilities.
         self.scratch_bytes = 3 * PIECE * model.logits_stride * 4
+
+    def warm_up(self) -> None:
+        if self._guides:
+            with contextlib.suppress(ValueError):  # a tokenizer that llguidance cannot read fails only guided requests
+                _ = self._guides.vocabulary
 
     def check(self, prompt: np.ndarray, params: SamplingParams) -> None:
         options = self._options

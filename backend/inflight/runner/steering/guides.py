@@ -1,21 +1,20 @@
 """Guided decoding on llguidance. Grammars are compiled and advanced on other threads, never on the engine's."""
 
 import contextlib
-import threading
+import functools
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import msgspec
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from inflight.errors import RequestError
 from inflight.params import GuideType
+from inflight.runner.steering.grammar import LIMITS, safe_grammar
 
-# Unbounded white space would let a model pad a JSON value for ever.
-_JSON_DEFAULTS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
-_LIMITS = LLParserLimits(verbose_errors=False)
 _ERROR_LENGTH = 400
 _END = "<|end of guide|>"
 _THREADS = 8  # in each pool
@@ -33,18 +32,17 @@ class Guides:
         self.vocab_size = vocab_size
         self._tokenizer = tokenizer
         self._due: deque[Guide] = deque()
-        self._lock = threading.Lock()
-        self._vocabulary: LLTokenizer | None = None
 
+    @functools.cached_property
     def vocabulary(self) -> LLTokenizer:
-        with self._lock:
-            if self._vocabulary is None:
-                # llguidance wants one end token, but each request has end ids of its own. It gets a made-up one.
-                extended = Tokenizer.from_str(self._tokenizer.to_str())
-                extended.add_special_tokens([_END])
-                size = max(self.vocab_size, extended.get_vocab_size())
-                self._vocabulary = LLTokenizer(extended.to_str(), size, extended.token_to_id(_END))
-            return self._vocabulary
+        """Building this holds the GIL for most of a second, so the engine asks for it before it serves."""
+        # llguidance wants one end token, but each request has end ids of its own. It gets a made-up one.
+        parts = msgspec.json.decode(self._tokenizer.to_str(), type=dict[str, msgspec.Raw])
+        end = self._tokenizer.get_vocab_size()
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+        added = [*msgspec.json.decode(parts["added_tokens"]), {"id": end, "content": _END, **flags}]
+        extended = msgspec.json.encode({**parts, "added_tokens": added}).decode()
+        return LLTokenizer(extended, max(self.vocab_size, end + 1), end)
 
     def advance(self, guides: list[tuple["Guide", list[int]]], patience: float) -> None:
         """Moves each guide past its output, and waits at most `patience` seconds for the masks of the quick ones."""
@@ -99,14 +97,9 @@ class Guide:
 
     def _compile(self, kind: GuideType, text: str) -> None:
         try:
-            if kind in ("json", "json_schema"):
-                schema = '{"type": "object"}' if kind == "json" else text
-                grammar = LLMatcher.grammar_from_json_schema(schema, _JSON_DEFAULTS)  # type: ignore[arg-type]
-            else:
-                grammar = grammar_from("regex" if kind == "regex" else "gbnf", text)
-            vocabulary = self.guides.vocabulary()
+            grammar, vocabulary = safe_grammar(kind, text), self.guides.vocabulary
             self._own_end = vocabulary.eos_token
-            self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
+            self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
         except ValueError as error:
             self._error = str(error)
         else:
