@@ -18,6 +18,7 @@ from inflight.options import EngineOptions
 from inflight.request import Request
 
 STREAMS, PROMPT, WARM_UP = 64, 128, 12
+ADAPTERS, RANK = 16, 16
 
 _PERSON = {
     "type": "object",
@@ -41,6 +42,23 @@ CASES: dict[str, list[dict[str, Any]]] = {
     "JSON schema": [{"guide_type": "json_schema", "guide": SCHEMA}] * STREAMS,
     "4 beams": [{"beam_width": 4}] * (STREAMS // 4),
 }
+
+
+def adapter_case(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Streams that take turns among random adapters on all seven projections. Each adapter is sent once."""
+    hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    head_dim = config.get("head_dim", hidden // heads)
+    q, kv = heads * head_dim, config["num_key_value_heads"] * head_dim
+    sizes = [RANK * (hidden + width) for width in (q, kv, kv, q, inner, inner, inner)] * config["num_hidden_layers"]
+    rows = np.array([(1 + row % 7, row // 7, RANK) for row in range(len(sizes))])
+    values = np.random.default_rng(0).normal(0, 0.01, max(sizes) + len(sizes) + ADAPTERS).astype(np.float16)
+    settings: list[dict[str, Any]] = [{"lora_task_id": stream % ADAPTERS} for stream in range(STREAMS)]
+    for adapter in range(ADAPTERS):
+        weights = np.zeros((len(sizes), max(sizes)), np.float16)
+        for row, size in enumerate(sizes):
+            weights[row, :size] = values[adapter + row :][:size]
+        settings[adapter] |= {"lora_config": rows, "lora_weights": weights}
+    return settings
 
 
 def seconds_per_token(engine: Engine, settings: list[dict[str, Any]], steps: int) -> float:
@@ -74,11 +92,19 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=120)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        options = EngineOptions(engine_dir=str(write_shape(arguments.shape, Path(folder))), load_format="random")
+        checkpoint = write_shape(arguments.shape, Path(folder))
+        adapters = adapter_case(json.loads((checkpoint / "config.json").read_text()))
+        cases = CASES | {f"{ADAPTERS} adapters of rank {RANK}": adapters, "greedy again": CASES["greedy"]}
+        options = EngineOptions(
+            engine_dir=str(checkpoint),
+            load_format="random",
+            lora_cache_gpu_memory_fraction=0.05,
+            lora_cache_host_memory_bytes=2**32,
+        )
         with closing(Engine(options)) as engine:
             print(engine.info.device)
             plain = 0.0
-            for name, settings in [*CASES.items(), ("greedy again", CASES["greedy"])]:
+            for name, settings in cases.items():
                 seconds = seconds_per_token(engine, settings, arguments.steps)
                 plain = plain or seconds
                 print(f"{name:34} {seconds * 1000:7.3f} ms {seconds / plain - 1:+7.1%}", flush=True)

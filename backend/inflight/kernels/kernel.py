@@ -1,5 +1,6 @@
 """Launches a kernel through CuPy on torch's current stream, so that CUDA graphs capture it."""
 
+import ctypes
 import functools
 from typing import Any, NamedTuple
 
@@ -23,6 +24,36 @@ Argument = torch.Tensor | int | float | np.generic | np.ndarray | None
 
 class _Stream(NamedTuple):
     ptr: int
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_uint64), ("value", ctypes.c_uint64 * 8))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("num_attributes", ctypes.c_uint),
+    )
+
+
+_PROGRAMMATIC_STREAM_SERIALIZATION = _LaunchAttribute(6, (1,))
+
+
+@functools.cache
+def cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def can_launch_early() -> bool:
+    """Whether a CUDA graph on the current GPU can hold `Kernel.launch_early`."""
+    version = ctypes.c_int()
+    cuda_driver().cuDriverGetVersion(ctypes.byref(version))
+    return version.value >= 12030 and torch.cuda.get_device_capability() >= (9, 0)
 
 
 def device_arch() -> str:
@@ -61,6 +92,17 @@ class Kernel:
         stream = _Stream(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
         blocks = grid if isinstance(grid, tuple) else (grid,)
         self._function(blocks, (threads,), tuple(map(_convert, arguments)), self.shared_bytes, stream)
+
+    def launch_early(self, grid: tuple[int, ...], threads: int, *arguments: Argument) -> None:
+        """The kernel may start while the one ahead of it runs, and has to wait for that itself."""
+        values = [np.asarray(_convert(argument)) for argument in arguments]
+        pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+        shape = (*grid, 1, 1)[:3], (threads, 1, 1), self.shared_bytes
+        attributes = ctypes.pointer(_PROGRAMMATIC_STREAM_SERIALIZATION)
+        config = _LaunchConfig(*shape, torch.cuda.current_stream().cuda_stream, attributes, 1)
+        function = ctypes.c_void_p(self._function.ptr)
+        if status := cuda_driver().cuLaunchKernelEx(ctypes.byref(config), function, pointers, None):
+            raise EngineError(f"the driver refused to launch {self.name}, with status {status}")
 
 
 def _convert(argument: Argument) -> np.generic | np.ndarray | int:

@@ -47,9 +47,8 @@ class DecoderBuilder:
         reader.tensors.check_all_read(names.buffers + schemes.UNUSED_TENSORS)
         prepared = self._ops.prepare_weight(Weight(head))
         repacked = head.nbytes if head is embedding and prepared.data is not head else 0
-        return Decoder(
-            config, self._ops, attention, embedding, positions, layers, final_norm, prepared, reader.bytes + repacked
-        )
+        size = reader.bytes + repacked
+        return Decoder(config, names, self._ops, attention, embedding, positions, layers, final_norm, prepared, size)
 
     def _embedding_and_head(self) -> tuple[Tensor, Tensor]:
         config, names, tensors = self._config, self._names, self._reader.tensors

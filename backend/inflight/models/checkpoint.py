@@ -14,7 +14,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _EXPECTED = "Give a Hugging Face checkpoint: a folder or hub name with config.json and safetensors weights."
 _OTHER_FORMATS = {
     r".*\.(engine|plan)": "holds a TensorRT engine. There is no build step here: give the Hugging Face checkpoint "
@@ -40,7 +40,7 @@ class Checkpoint:
             self.folder = path
         elif path.is_file():
             raise self._unusable([path.name], "is a file, not a folder")
-        elif _HUB_NAME.fullmatch(name):
+        elif HUB_NAME.fullmatch(name):
             from inflight.models.hub import HubModel
 
             self._hub = HubModel(name, [CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, _INDEX])

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from inflight.models.config import DecoderConfig
-from inflight.ops.interface import Attention, Ops
+from inflight.models.families.family import WeightMap
+from inflight.ops.interface import Attention, Linears, Ops
 from inflight.ops.types import AttentionLayer, Batch, Norm, Scaled, Weight
 
 
@@ -24,6 +25,7 @@ class Layer:
 @dataclass(eq=False, repr=False)
 class Decoder:
     config: DecoderConfig
+    names: WeightMap
     ops: Ops
     attention: Attention
     embedding: Tensor
@@ -33,9 +35,12 @@ class Decoder:
     head: Weight  # padded with rows of zeros
     weight_bytes: int
 
-    def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """Writes the batch's keys and values, and returns the final hidden states of `batch.outputs`."""
-        ops, attention = self.ops, self.attention
+    def forward(self, batch: Batch, caches: Sequence[Tensor], linears: Linears | None = None) -> Tensor:
+        """Writes the batch's keys and values, and returns the final hidden states of `batch.outputs`.
+
+        `linears` stands in for the ops' own, to apply adapters. It needs all tokens as outputs.
+        """
+        ops, attention, linears = self.ops, self.attention, linears or self.ops
         plan = attention.plan(batch)
         residual = self.embedding.index_select(0, batch.token_ids)
         if batch.embeddings is not None:
@@ -45,7 +50,7 @@ class Decoder:
         pending = None
         for layer, cache in zip(self.layers, caches, strict=True):
             x = ops.add_norm(residual, pending, layer.attention_norm, layer.qkv.scale is not None)
-            q = attention.write(ops.linear(x, layer.qkv), layer.attention, cache, batch)
+            q = attention.write(linears.linear(x, layer.qkv), layer.attention, cache, batch)
             # After the last layer's keys and values, a token matters only for its own output.
             wanted = batch.outputs if layer is self.layers[-1] else None
             if wanted is not None and not len(wanted):
@@ -53,21 +58,21 @@ class Decoder:
             x = attention.attend(q, layer.attention, cache, batch, plan)
             if wanted is not None:
                 x, residual = x.take(wanted), residual.index_select(0, wanted)
-            pending = self._after_attention(layer, residual, x)
+            pending = self._after_attention(linears, layer, residual, x)
         return ops.add_norm(residual, pending, self.final_norm, False).data
 
-    def _after_attention(self, layer: Layer, residual: Tensor, attended: Scaled) -> Scaled | None:
+    def _after_attention(self, linears: Linears, layer: Layer, residual: Tensor, attended: Scaled) -> Scaled | None:
         """The output projection and the MLP. Returns what is still to be added to `residual`."""
         ops, config = self.ops, self.config
         quantize = layer.up.scale is not None
         if config.parallel_residual:
             x = ops.add_norm(residual, None, layer.mlp_norm, quantize)
-            if (pending := ops.linear_onto(residual, attended, layer.output)) is not None:
+            if (pending := linears.linear_onto(residual, attended, layer.output)) is not None:
                 ops.add(residual, pending)
         else:
-            x = ops.add_norm(residual, ops.linear_onto(residual, attended, layer.output), layer.mlp_norm, quantize)
-        x = ops.linear_activate(x, layer.up, config.activation, config.gated, layer.down.scale is not None)
-        return ops.linear_onto(residual, x, layer.down)
+            x = ops.add_norm(residual, linears.linear_onto(residual, attended, layer.output), layer.mlp_norm, quantize)
+        x = linears.linear_activate(x, layer.up, config.activation, config.gated, layer.down.scale is not None)
+        return linears.linear_onto(residual, x, layer.down)
 
     @property
     def logits_stride(self) -> int:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from inflight.ops.types import Activation, AttentionLayer, AttentionShape, Batch, Norm, Scaled, Weight
+from inflight.ops.types import Activation, AttentionLayer, AttentionShape, Batch, LowRank, Norm, Scaled, Weight
 
 
 class Attention(Protocol):
@@ -30,15 +30,16 @@ class Attention(Protocol):
         """
 
 
-class Ops(Protocol):
-    device: torch.device
-    dtype: torch.dtype
+class LowRankOps(Protocol):
+    def prepare(self, depth: int, widths: tuple[int, ...], fp8: bool, onto_residual: bool) -> None:
+        """Does the slow part of the first `add` for a layer of this shape. Any thread may call this."""
 
-    def attention(self, shape: AttentionShape) -> Attention:
-        """Attention for a model of this shape."""
+    def add(self, y: Scaled, x: Scaled, update: LowRank) -> None:
+        """y += x @ A.T @ B.T. It may read `update` while the product that makes `y` is still running."""
 
-    def prepare_weight(self, weight: Weight) -> Weight:
-        """The weight in the form that `linear` reads fastest. It may no longer be a plain tensor."""
+
+class Linears(Protocol):
+    """The linear layers of one step."""
 
     def linear(self, x: Scaled, weight: Weight) -> Scaled:
         """x @ weight.T + bias. `x` is FP8 if the weight is; otherwise neither it nor the result has scales."""
@@ -46,14 +47,26 @@ class Ops(Protocol):
     def linear_onto(self, residual: Tensor, x: Scaled, weight: Weight) -> Scaled | None:
         """A linear layer whose result belongs in `residual`: adds it now, or returns it for `add_norm` or `add`."""
 
+    def linear_activate(self, x: Scaled, weight: Weight, function: Activation, gated: bool, quantize: bool) -> Scaled:
+        """`activate` of `linear`."""
+
+
+class Ops(Linears, Protocol):
+    device: torch.device
+    dtype: torch.dtype
+    low_rank: LowRankOps
+
+    def attention(self, shape: AttentionShape) -> Attention:
+        """Attention for a model of this shape."""
+
+    def prepare_weight(self, weight: Weight) -> Weight:
+        """The weight in the form that `linear` reads fastest. It may no longer be a plain tensor."""
+
     def add(self, residual: Tensor, pending: Scaled) -> None:
         """residual += pending."""
 
     def add_norm(self, residual: Tensor, pending: Scaled | None, norm: Norm, quantize: bool) -> Scaled:
         """residual += pending; returns the norm of that, as FP8 with a scale for each row if `quantize`."""
-
-    def linear_activate(self, x: Scaled, weight: Weight, function: Activation, gated: bool, quantize: bool) -> Scaled:
-        """`activate` of `linear`."""
 
     def activate(self, x: Scaled, function: Activation, gated: bool, quantize: bool) -> Scaled:
         """function(x), or function(left half) * right half if `gated`; as FP8 with row scales if `quantize`."""

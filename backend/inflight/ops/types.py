@@ -44,6 +44,29 @@ class Weight:
     scale: Tensor | None = None
 
 
+class FactorField(IntEnum):
+    """What the ops know about one low-rank update of one matrix."""
+
+    A = 0  # where A, [rank, in], starts in the pool
+    B = 1  # where B's transpose, [rank, out], starts
+    RANK = 2  # 0 changes nothing
+
+
+TILE_TOKENS = 16
+
+
+@dataclass(slots=True)
+class LowRank:
+    """Updates of one linear layer that differ from token to token. Tokens with the same updates form tiles."""
+
+    tiles: Tensor  # int32 [tiles, TILE_TOKENS]. Each row, and the table, is padded at its end with -1.
+    factors: Tensor  # int64 [tiles, parts, FactorField]; any stride between tiles
+    pool: Tensor  # the model's type
+    widths: tuple[int, ...]  # the columns of each part of the layer's output, such as q, k and v
+    max_rank: int
+    input_scale: float = 1.0  # the fixed scale of an FP8 input that has no row scales
+
+
 @dataclass(slots=True)
 class Norm:
     weight: Tensor

@@ -7,12 +7,13 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from inflight.lora.feature import Adapters
 from inflight.models import Decoder
 from inflight.ops.types import Batch
 from inflight.options import EngineOptions
 from inflight.runner.cache import KVCache
 from inflight.runner.feature import Feature
-from inflight.runner.graphs import Graphs
+from inflight.runner.graphs import Graph, Graphs
 from inflight.runner.inputs import BatchShape, StepInputs
 from inflight.runner.prompt_tables import PromptTables
 from inflight.runner.sampling import DrawTable, Logits
@@ -41,7 +42,12 @@ class Runner:
     """
 
     def __init__(
-        self, model: Decoder, config: SchedulerConfig, options: EngineOptions, tokenizer: Tokenizer | None
+        self,
+        model: Decoder,
+        config: SchedulerConfig,
+        options: EngineOptions,
+        tokenizer: Tokenizer | None,
+        adapters: Adapters,
     ) -> None:
         self.model = model
         self.device = model.ops.device
@@ -54,7 +60,9 @@ class Runner:
         self._prompt_tables = PromptTables(model)
         self.steering = SteeringFeature(model, config, options, tokenizer)
         self._steered = SteeredSampler(model.ops, self.steering.tables, self.cache, self._inputs.last_tokens)
-        self.features: list[Feature] = [self._prompt_tables, self.steering]
+        self.adapters = adapters
+        # Adapters may add their salt from another thread, so they come after all else that adds any.
+        self.features: list[Feature] = [self._prompt_tables, adapters, self.steering]
 
     @torch.inference_mode()
     def capture(self, graphs: Graphs) -> None:
@@ -69,7 +77,8 @@ class Runner:
         readback = Readback(self.device)
         self.cache.exchange(plan)
         embeddings = self._prompt_tables.embeddings(plan)
-        graph = self._graphs.find(shape) if self._graphs and embeddings is None else None
+        tiles = self.adapters.route(plan)
+        graph = self._find_graph(shape, tiles) if embeddings is None else None
         batch = graph.batch if graph else self._inputs.batch(shape)
         uploaded = self._inputs.fill(plan, draws, batch)
         recorded = [entry for entry in plan.prompts if entry[1].params.return_context_logits]
@@ -78,8 +87,9 @@ class Runner:
             hidden = self._graph_hidden[: plan.num_tokens]
         else:
             batch.embeddings = embeddings
-            batch.outputs = None if recorded or len(draws) == plan.num_tokens else uploaded.outputs
-            hidden = self._forward(batch)
+            linears = None if tiles is None else self.adapters.linears(tiles)
+            batch.outputs = None if recorded or linears or len(draws) == plan.num_tokens else uploaded.outputs
+            hidden = self.model.forward(batch, self.cache.layers, linears)
         for index, sequence in recorded:
             record_context(self.model, plan, index, sequence, hidden, readback)
         if len(hidden) != len(draws):
@@ -97,5 +107,18 @@ class Runner:
             step.tokens = step.readback.fetch(tokens)
         step.readback.close()
 
+    def _find_graph(self, shape: BatchShape, tiles: np.ndarray | None) -> Graph | None:
+        if self._graphs is None:
+            return None
+        if tiles is None:
+            return self._graphs.find(shape)
+        if (padded := self._graphs.adapted_shape(shape)) is None:
+            return None
+        self.adapters.fill(tiles, padded.tokens)
+        return self._graphs.adapted(padded, self._forward_adapted)
+
     def _forward(self, batch: Batch) -> Tensor:
         return self.model.forward(batch, self.cache.layers)
+
+    def _forward_adapted(self, batch: Batch) -> Tensor:
+        return self.model.forward(batch, self.cache.layers, self.adapters.graph_linears(len(batch.token_ids)))

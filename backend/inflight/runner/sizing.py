@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer
 
 from inflight.errors import OptionError
+from inflight.lora.feature import Adapters
 from inflight.models import Decoder
 from inflight.options import EngineOptions
 from inflight.runner.graphs import Graphs
@@ -26,6 +27,7 @@ _CPU_CACHE_BYTES = 2 * GIB
 _MAX_BLOCKS = 2**20
 _HEADROOM = 512 * MIB  # for kernels that load late, and for gaps between allocations
 _GRAPH_BYTES_PER_LAYER = 128 * 1024  # the driver's own memory for a graph
+_ADAPTED_GRAPH_BYTES_PER_LAYER = 192 * 1024
 
 
 def choose_device(options: EngineOptions) -> torch.device:
@@ -40,9 +42,10 @@ def choose_device(options: EngineOptions) -> torch.device:
 def build_runner(model: Decoder, options: EngineOptions, tokenizer: Tokenizer | None) -> tuple[Runner, SchedulerConfig]:
     config = _limits(model, options)
     block_bytes = model.config.num_layers * model.attention.block_bytes
+    adapters = Adapters(model, config, options)
 
     def new_runner(config: SchedulerConfig) -> Runner:
-        return Runner(model, config, options, tokenizer)
+        return Runner(model, config, options, tokenizer, adapters)
 
     if model.ops.device.type == "cuda":
         return _build_on_gpu(new_runner, model, options, config, block_bytes)
@@ -114,11 +117,12 @@ def _build_on_gpu(
     del runner
 
     graphs = Graphs(config.max_batch_size, config.max_num_tokens, config.reuse) if options.cuda_graph_mode else None
-    for_graphs = 0
+    for_graphs = for_later_graphs = 0
     if graphs:
+        for_later_graphs = graphs.most_adapted * model.config.num_layers * _ADAPTED_GRAPH_BYTES_PER_LAYER
         for_graphs = activations * graphs.sizes[-1] // config.max_num_tokens
         for_graphs += len(graphs.shapes) * model.config.num_layers * _GRAPH_BYTES_PER_LAYER
-    spare = _free() - state - activations - for_graphs - _HEADROOM
+    spare = _free() - state - activations - for_graphs - for_later_graphs - _HEADROOM
     config = _fit(config, options, block_bytes, int(spare * options.kv_cache_free_gpu_mem_fraction) // block_bytes)
 
     runner = new_runner(config)
@@ -130,6 +134,8 @@ def _build_on_gpu(
     _run_largest_steps(runner, config)  # the allocator keeps this memory, and cuts every later step's from it
     free, total = torch.cuda.mem_get_info()
     parts = {"weights": model.weight_bytes, "activations": activations, "graphs": for_graphs, "request state": state}
+    parts["LoRA"] = runner.adapters.pool.data.nbytes + for_later_graphs
+    free -= for_later_graphs
     parts["KV"] = config.num_blocks * block_bytes
     _report(config, **parts, other=total - free - sum(parts.values()), free=free)
     return runner, config
@@ -171,6 +177,7 @@ def _run_largest_steps(runner: Runner, config: SchedulerConfig) -> None:
         step = runner.forward(plan)
         runner.sample(step, Scheduler(config), 0)
         step.readback.wait()
+    runner.adapters.rehearse(tokens)
 
 
 def _report(config: SchedulerConfig, **parts: int) -> None:

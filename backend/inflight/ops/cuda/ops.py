@@ -8,7 +8,9 @@ from inflight.errors import OptionError
 from inflight.kernels.kernel import Kernel
 from inflight.ops.cuda.attention import CudaAttention
 from inflight.ops.cuda.gemm import FusedGemm
+from inflight.ops.cuda.low_rank import CudaLowRank
 from inflight.ops.cuda.rows import activation_kernel, norm_kernel
+from inflight.ops.interface import LowRankOps
 from inflight.ops.types import FP8, Activation, AttentionShape, Batch, Norm, Scaled, Weight
 
 _THREADS = 256
@@ -28,6 +30,7 @@ class CudaOps:
         self._one = torch.ones((), device=device)
         # The type of an FP8 product before its scales, which float16 could not hold.
         self._unscaled = torch.float32 if dtype == torch.float32 else torch.bfloat16
+        self.low_rank: LowRankOps = CudaLowRank(dtype, self._unscaled)
 
     def attention(self, shape: AttentionShape) -> CudaAttention:
         return CudaAttention(shape, self.device)

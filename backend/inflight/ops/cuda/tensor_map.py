@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from inflight.errors import EngineError
+from inflight.kernels.kernel import cuda_driver
 
 BOX_BYTES = 128
 
@@ -23,16 +24,11 @@ def tensor_map(matrix: Tensor, box_rows: int) -> np.ndarray:
     return _encode(matrix.data_ptr(), matrix.dtype, *matrix.shape, matrix.stride(0), box_rows)
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
 @functools.lru_cache(maxsize=4096)
 def _encode(address: int, dtype: torch.dtype, rows: int, columns: int, stride: int, box_rows: int) -> np.ndarray:
     room = np.zeros(2 * _MAP.itemsize, np.uint8)
     aligned = room[-room.ctypes.data % _MAP.itemsize :][: _MAP.itemsize].view(_MAP)
-    status = _driver().cuTensorMapEncodeTiled(
+    status = cuda_driver().cuTensorMapEncodeTiled(
         ctypes.c_void_p(aligned.ctypes.data),
         _DATA_TYPES[dtype],
         2,

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inflight.ops.interface import LowRankOps
 from inflight.ops.reference.adjust import adjust
 from inflight.ops.reference.attention import ReferenceAttention
+from inflight.ops.reference.low_rank import ReferenceLowRank
 from inflight.ops.reference.sampling import sample
 from inflight.ops.reference.unpack import unpack
 from inflight.ops.reference.values import dense, normalize, quantize_rows
@@ -33,6 +35,7 @@ class ReferenceOps:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.low_rank: LowRankOps = ReferenceLowRank()
 
     def attention(self, shape: AttentionShape) -> ReferenceAttention:
         return ReferenceAttention(shape)
