@@ -4,6 +4,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 activate(const IN* data, const float* row_scales, const float* col_scale, const T* bias, Out* out, float* out_scales) {
+  take_turn();
   const Scaled<IN, T> x(data, row_scales, col_scale, bias, blockIdx.x, GATED ? 2 * WIDTH : WIDTH);
   Vec<IN, VEC> left[PIECES], right[PIECES];
   each_piece([&](int piece, int column) {

@@ -94,6 +94,7 @@ attention_decode(const COMPUTE* q, int q_stride, const u8* cache, const int* tab
                  float out_factor, int window, const COMPUTE* group_out, float* group_log_sums,
                  const DecodeItem* items, u32* arrivals, Partial* partials) {
   extern __shared__ __align__(128) WarpMemory memory[];
+  take_turn();
   DecodeItem item = items[blockIdx.x / UNITS];
   if (item.length == 0) return;
   const int shared = window == NO_WINDOW ? item.shared : 0;

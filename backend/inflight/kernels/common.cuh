@@ -32,6 +32,26 @@ INLINE float fast_exp2(float x) {
   return y;
 }
 
+// A kernel that is launched `early` may start before the one ahead of it has ended. Every block of it must then wait
+// before it touches what earlier kernels use, so that a kernel's end still implies the end of all before it.
+INLINE void await_kernel_ahead() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// The first call of a kernel that has nothing to do before it waits.
+INLINE void take_turn() {
+  let_next_kernel_start();
+  await_kernel_ahead();
+}
+
 // Rounds to nearest even and saturates, for cards without the FP8 conversion instruction.
 INLINE u32 e4m3_in_software(float x) {
   const u32 sign = (__float_as_uint(x) >> 24) & 0x80;

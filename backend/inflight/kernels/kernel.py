@@ -49,8 +49,9 @@ def cuda_driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def can_launch_early() -> bool:
-    """Whether a CUDA graph on the current GPU can hold `Kernel.launch_early`."""
+@functools.cache
+def _can_launch_early() -> bool:
+    """Whether a CUDA graph on the current GPU can hold early launches."""
     version = ctypes.c_int()
     cuda_driver().cuDriverGetVersion(ctypes.byref(version))
     return version.value >= 12030 and torch.cuda.get_device_capability() >= (9, 0)
@@ -65,9 +66,14 @@ def device_arch() -> str:
 
 
 class Kernel:
-    """An `extern "C"` function of a source file, specialised by macros. It is compiled at its first launch."""
+    """An `extern "C"` function of a source file, specialised by macros. It is compiled at its first launch.
 
-    def __init__(self, file: str, name: str, shared_bytes: int = 0, **defines: object) -> None:
+    An `early` kernel calls `await_kernel_ahead`, and in a CUDA graph it starts while the one ahead of it still runs.
+    Outside a graph that would cost the host more than it saves.
+    """
+
+    def __init__(self, file: str, name: str, shared_bytes: int = 0, early: bool = False, /, **defines: object) -> None:
+        self.early = early
         self.file = file
         self.name = name
         self.shared_bytes = shared_bytes  # dynamic shared memory
@@ -91,15 +97,20 @@ class Kernel:
         """Tensors go as pointers, None as a null pointer, ints as int, floats as float, NumPy values as they are."""
         stream = _Stream(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
         blocks = grid if isinstance(grid, tuple) else (grid,)
-        self._function(blocks, (threads,), tuple(map(_convert, arguments)), self.shared_bytes, stream)
+        if self.early and torch.cuda.is_current_stream_capturing() and _can_launch_early():
+            self._launch_early(blocks, threads, arguments, stream)
+        else:
+            self._function(blocks, (threads,), tuple(map(_convert, arguments)), self.shared_bytes, stream)
 
-    def launch_early(self, grid: tuple[int, ...], threads: int, *arguments: Argument) -> None:
-        """The kernel may start while the one ahead of it runs, and has to wait for that itself."""
+    def _launch_early(
+        self, grid: tuple[int, ...], threads: int, arguments: tuple[Argument, ...], stream: _Stream
+    ) -> None:
+        """CuPy cannot give a launch attributes, so this goes to the driver."""
         values = [np.asarray(_convert(argument)) for argument in arguments]
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         shape = (*grid, 1, 1)[:3], (threads, 1, 1), self.shared_bytes
         attributes = ctypes.pointer(_PROGRAMMATIC_STREAM_SERIALIZATION)
-        config = _LaunchConfig(*shape, torch.cuda.current_stream().cuda_stream, attributes, 1)
+        config = _LaunchConfig(*shape, stream.ptr, attributes, 1)
         function = ctypes.c_void_p(self._function.ptr)
         if status := cuda_driver().cuLaunchKernelEx(ctypes.byref(config), function, pointers, None):
             raise EngineError(f"the driver refused to launch {self.name}, with status {status}")

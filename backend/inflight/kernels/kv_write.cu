@@ -74,6 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 kv_write(const DATA* qkv, const float* row_scales, const float* col_scale, const MODEL* bias, COMPUTE* q, int stride,
          int tokens, const int* positions, const int* slots, u8* cache, const float* rope, const MODEL* q_weight,
          const MODEL* k_weight, float q_eps, float k_eps, float k_factor, float v_factor) {
+  take_turn();
   // Spare lanes repeat their neighbours' work and store nothing, which keeps warps whole for the shuffles.
   const u32 team = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES;
   const int token = min(team / TEAMS, tokens - 1), first_head = team % TEAMS * HEADS_PER_TEAM;

@@ -4,6 +4,7 @@
 //
 // Every weight is used once, so operands go from global memory straight into fragments. A product may take its terms
 // and its columns in any order; the orders here give each lane 16 adjacent bytes of every matrix.
+// Until they await the kernel ahead, both kernels read only tiles and adapters.
 #include "mma.cuh"
 
 using T = COMPUTE;
@@ -88,20 +89,6 @@ INLINE void product(float (&c)[4], const Terms& top, const Terms& bottom, const 
   } else {
     mma(c, {top.at[0], bottom.at[0], top.at[1], bottom.at[1]}, b.at[0], b.at[1]);
   }
-}
-
-// Either kernel may start before the one ahead of it has ended, and until this call reads only tiles and adapters.
-// Every block calls it, so that a kernel's end implies the end of all before it.
-INLINE void await_kernel_ahead() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 }
 
 INLINE int of_part(int part, int first, int second, int third) { return part == 0 ? first : part == 1 ? second : third; }
@@ -191,6 +178,7 @@ expand(const int* tiles, int num_tiles, const Factors* factors, int stride, cons
   const int width = of_part(part, WIDTH_0, WIDTH_1, WIDTH_2), offset = of_part(part, 0, WIDTH_0, WIDTH_0 + WIDTH_1);
   const int start = (block - of_part(part, 0, BLOCKS_0, BLOCKS_1)) * COLUMNS + warp_id() * 64;
   const int g = lane_id() / 4, q = lane_id() % 4;
+  let_next_kernel_start();
 
   for (int index = blockIdx.y; index < num_tiles; index += gridDim.y) {
     const Tile tile(tiles + index * TILE, factors + i64(index) * stride + part);

@@ -5,6 +5,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS)
 add_norm(T* residual, const IN* pending, const float* row_scales, const float* col_scale, const T* pending_bias,
          const T* weight, const T* bias, float eps, Out* out, float* out_scales) {
+  take_turn();
   T* const row = residual + i64(blockIdx.x) * WIDTH;
   const Scaled<IN, T> addend(pending, row_scales, col_scale, pending_bias, blockIdx.x, WIDTH);
   Vec<T, VEC> old[PIECES], gains[PIECES];

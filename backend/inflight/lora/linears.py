@@ -1,5 +1,6 @@
 """The linear layers of a step in which some tokens have adapters."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,13 +53,15 @@ class AdaptedLinears:
     max_rank: int
 
     def linear(self, x: Scaled, weight: Weight) -> Scaled:
+        add_to = self._shrink(x, weight)
         product = self.ops.linear(x, weight)
-        self._adapt(product, x, weight)
+        add_to(product)
         return product
 
     def linear_onto(self, residual: Tensor, x: Scaled, weight: Weight) -> Scaled | None:
+        add_to = self._shrink(x, weight)
         pending = self.ops.linear_onto(residual, x, weight)
-        self._adapt(Scaled(residual), x, weight)
+        add_to(Scaled(residual))
         return pending
 
     def linear_activate(self, x: Scaled, weight: Weight, function: Activation, gated: bool, quantize: bool) -> Scaled:
@@ -66,10 +69,12 @@ class AdaptedLinears:
             return self.ops.linear_activate(x, weight, function, gated, quantize)
         return self.ops.activate(self.linear(x, weight), function, gated, quantize)
 
-    def _adapt(self, y: Scaled, x: Scaled, weight: Weight) -> None:
+    def _shrink(self, x: Scaled, weight: Weight) -> Callable[[Scaled], None]:
+        """This goes before the base product, so that A is read while the small kernel that makes `x` runs."""
         site = self.sites[id(weight)]
-        if not self.parts.isdisjoint(site.parts):
-            first = PARTS.index(site.parts[0])
-            factors = self.factors[:, site.layer, first : first + len(site.parts)]
-            update = LowRank(self.tiles, factors, self.pool, site.widths, self.max_rank, site.input_scale)
-            self.ops.low_rank.add(y, x, update)
+        if self.parts.isdisjoint(site.parts):
+            return lambda _: None
+        first = PARTS.index(site.parts[0])
+        factors = self.factors[:, site.layer, first : first + len(site.parts)]
+        update = LowRank(self.tiles, factors, self.pool, site.widths, self.max_rank, site.input_scale)
+        return self.ops.low_rank.shrink(x, update)

@@ -113,7 +113,8 @@ class AttentionKernels:
         return max(stages * 16 * self.token_bytes, self.decode_partial_bytes)
 
     def _kernel(self, name: str, shared_bytes: int = 0, **defines: object) -> Kernel:
-        return Kernel(f"{name}.cu", name, shared_bytes, SHARED_BYTES=shared_bytes, **self._defines, **defines)
+        early = name in ("kv_write", "attention_decode")
+        return Kernel(f"{name}.cu", name, shared_bytes, early, SHARED_BYTES=shared_bytes, **self._defines, **defines)
 
     def _write(self, data: torch.dtype, scaled: bool, biased: bool, rotary: int, normed: bool, heads: int) -> Kernel:
         if rotary % 2 or rotary > self.shape.head_dim:

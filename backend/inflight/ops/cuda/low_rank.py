@@ -2,10 +2,11 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 
-from inflight.kernels.kernel import Kernel, can_launch_early, device_arch
+from inflight.kernels.kernel import Kernel, device_arch
 from inflight.ops.types import FP8, TILE_TOKENS, FactorField, LowRank, Scaled
 
 _THREADS = 256
@@ -22,7 +23,7 @@ def low_rank_kernels(
 ) -> tuple[Kernel, Kernel]:
     defines: dict[str, object] = {"COMPUTE": dtype, "IN": given, "OUT": target, "DEPTH": depth}
     defines |= {f"WIDTH_{part}": width for part, width in enumerate((*widths, 0, 0)[:3])}
-    return Kernel("low_rank.cu", "shrink", 0, **defines), Kernel("low_rank.cu", "expand", 0, **defines)
+    return Kernel("low_rank.cu", "shrink", 0, True, **defines), Kernel("low_rank.cu", "expand", 0, True, **defines)
 
 
 class CudaLowRank:
@@ -30,11 +31,11 @@ class CudaLowRank:
         self._dtype, self._unscaled = dtype, unscaled
 
     def prepare(self, depth: int, widths: tuple[int, ...], fp8: bool, onto_residual: bool) -> None:
-        target = self._unscaled if fp8 and not onto_residual else self._dtype
-        shrink, _ = low_rank_kernels(self._dtype, FP8 if fp8 else self._dtype, target, depth, widths)
-        shrink.compile(device_arch())  # one binary holds both
+        for target in {self._dtype, self._unscaled if fp8 and not onto_residual else self._dtype}:
+            shrink, _ = low_rank_kernels(self._dtype, FP8 if fp8 else self._dtype, target, depth, widths)
+            shrink.compile(device_arch())  # one binary holds both
 
-    def add(self, y: Scaled, x: Scaled, update: LowRank) -> None:
+    def shrink(self, x: Scaled, update: LowRank) -> Callable[[Scaled], None]:
         tokens, depth = x.data.shape
         full_tiles, parts = math.ceil(tokens / TILE_TOKENS), len(update.widths)
         splits = 1 if full_tiles >= _ENOUGH_TILES else _SPLITS
@@ -43,9 +44,11 @@ class CudaLowRank:
         blocks = sum(math.ceil(width / _COLUMNS) for width in update.widths)
         stride = update.factors.stride(0) // len(FactorField)
         common = (update.tiles, len(update.tiles), update.factors, stride, update.pool, sums, splits, update.max_rank)
-        shrink, expand = low_rank_kernels(self._dtype, x.data.dtype, y.data.dtype, depth, update.widths)
-        # An early launch hides the wait for the adapters' bytes, but costs the host more than it saves outside a graph.
-        early = torch.cuda.is_current_stream_capturing() and can_launch_early()
-        launch = Kernel.launch_early if early else Kernel.__call__
-        launch(shrink, (parts * splits, tiles), _THREADS, *common, x.data, x.row_scale, update.input_scale)
-        launch(expand, (blocks, tiles), _THREADS, *common, y.data, y.row_scale, y.col_scale)
+        shrink, _ = low_rank_kernels(self._dtype, x.data.dtype, self._dtype, depth, update.widths)
+        shrink((parts * splits, tiles), _THREADS, *common, x.data, x.row_scale, update.input_scale)
+
+        def add_to(y: Scaled) -> None:
+            _, expand = low_rank_kernels(self._dtype, x.data.dtype, y.data.dtype, depth, update.widths)
+            expand((blocks, tiles), _THREADS, *common, y.data, y.row_scale, y.col_scale)
+
+        return add_to

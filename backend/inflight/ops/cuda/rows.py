@@ -31,7 +31,7 @@ def _row_kernel(
     threads = 32 * math.ceil(accesses / pieces / 32)
     resident = min(max(1, _REGISTERS // (threads * (24 + 12 * pieces))), 1536 // threads, 16)
     shape = {"WIDTH": width, "VEC": vec, "PIECES": pieces, "THREADS": threads, "RESIDENT": resident}
-    return RowKernel(Kernel(file, name, 0, **shape, **defines), stretches, threads)
+    return RowKernel(Kernel(file, name, 0, True, **shape, **defines), stretches, threads)
 
 
 @functools.cache
