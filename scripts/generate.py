@@ -9,9 +9,9 @@ from pathlib import Path
 
 from inflight.declare import Option
 from inflight.options import EngineOptions
-from inflight.triton import options
+from inflight.triton import fields, options
 from inflight.triton.configs import repository_files
-from inflight.triton.fields import FIELDS, Field
+from inflight.triton.fields import FIELDS, Field, Tensor
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -24,7 +24,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def code(value: object) -> str:
-    return "" if value is None else f"`{str(value).lower() if isinstance(value, bool) else value}`"
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return "" if value is None else f"`{text.upper() if text.startswith('type_') else text}`"
 
 
 def allowed(option: Option) -> str:
@@ -48,13 +49,28 @@ def option_table(*groups: type) -> str:
     return table(("Option", "Values", "Default", "Meaning"), rows)
 
 
+def type_of(tensor: Field | Tensor) -> str:
+    """The default, where an option sets it."""
+    option = options.ALL_OPTIONS.get(tensor.type.strip("${}"))
+    return option.default.removeprefix("type_").upper() if option else tensor.type
+
+
 def tensor_cells(field: Field) -> tuple[str, str, str]:
-    return code(field.text), code(field.core_name), f"{field.type} {list(field.dims)}"
+    return code(field.text), code(field.core_name), f"{type_of(field)} {list(field.dims)}"
+
+
+def output_table(*outputs: Tensor) -> str:
+    return table(("Output", "Type", "Meaning"), [(code(out.name), type_of(out), out.help) for out in outputs])
+
+
+def names(items: Iterable[str | None]) -> str:
+    return ", ".join(map(code, dict.fromkeys(filter(None, items))))
 
 
 def tables() -> dict[str, str]:
     header = ("Text models", "`tensorrt_llm`", "Type")
-    inert = options.options_of(options.InertOptions, options.InertPostprocessingOptions)
+    working = [field for field in FIELDS if field.neutral is None]
+    inert = options.options_of(options.InertOptions)
     return {
         "engine": option_table(EngineOptions),
         "structure": option_table(options.StructureOptions),
@@ -67,8 +83,19 @@ def tables() -> dict[str, str]:
             [(code(name), code(off) if off else "empty") for name, off in options.UNSUPPORTED.items()],
         ),
         "inputs": table(
-            (*header, "Meaning"),
-            [(*tensor_cells(f), "**Required.** " * f.required + f.help) for f in FIELDS if f.neutral is None],
+            (*header, "Python", "Meaning"),
+            [(*tensor_cells(f), code(f.param), "**Required.** " * f.required + f.help) for f in working],
+        ),
+        "outputs": output_table(fields.TEXT_OUTPUT, *fields.ID_OUTPUTS, *fields.SUMMARY_OUTPUTS),
+        "scores": output_table(*fields.SCORE_OUTPUTS),
+        "perf": output_table(*fields.PERF_OUTPUTS),
+        "working": table(
+            ("Model", "Inputs that work"),
+            [
+                ("All three", names(f.text for f in working if f.core == fields.SAME)),
+                ("Text models", names(f.text for f in working if f.core != fields.SAME)),
+                ("`tensorrt_llm`", names(f.core for f in working if f.core != fields.SAME)),
+            ],
         ),
         "refused": table(
             (*header, "Accepted"),

@@ -52,14 +52,14 @@ class TextStream:
     def state(self, state: StreamState) -> None:
         self._started, self._held, self._tail, self.stopped = state
 
-    def push(self, token_ids: Sequence[int]) -> str:
-        """The text that these tokens add. The bytes of an incomplete character wait for the next call."""
+    def push(self, token_ids: Sequence[int], last: bool = False) -> str:
+        """The text that these tokens add. Unless they are the last, an incomplete character waits for the next call."""
         if self.stopped:
             return ""
         if self._stop_tokens:
             for index, token in enumerate(token_ids):
                 if token in self._stop_tokens:
-                    text = self.push(token_ids[:index]) + self.flush()
+                    text = self.push(token_ids[:index], last=True)
                     self.stopped = True
                     return text
         pieces = [self._pieces[token] for token in token_ids]
@@ -69,11 +69,11 @@ class TextStream:
                     pieces[index] = self._pieces.opening(token_ids[index])
                     self._started = True
                     break
-        return self._add(b"".join(pieces), final=False)
+        return self._add(b"".join(pieces), final=last)
 
     def flush(self) -> str:
         """Ends the stream. A character that is still incomplete becomes U+FFFD."""
-        return "" if self.stopped else self._add(b"", final=True)
+        return self.push((), last=True)
 
     def _add(self, data: bytes, final: bool) -> str:
         data = self._held + data
@@ -93,5 +93,4 @@ class TextStream:
 
 def decode(tokenizer: Tokenizer, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
     """The text of a whole sequence."""
-    stream = TextStream(tokenizer, (), skip_special_tokens=skip_special_tokens)
-    return stream.push(token_ids) + stream.flush()
+    return TextStream(tokenizer, (), skip_special_tokens=skip_special_tokens).push(token_ids, last=True)

@@ -13,14 +13,15 @@ import numpy as np
 import tritonclient.grpc as grpcclient
 from tritonclient.utils import np_to_triton_dtype
 
-from inflight.triton.fields import CORE_FIELDS, TEXT_FIELDS
+from inflight.triton.fields import CORE_FIELDS, LOGITS_TYPE, TABLE_TYPE, TEXT_FIELDS
 
 TEXT_MODELS = ("ensemble", "tensorrt_llm_bls")
 ENTRY_MODELS = (*TEXT_MODELS, "tensorrt_llm")
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 60
 
-_DTYPES = {"STRING": object, "INT32": "i4", "UINT64": "u8", "FP32": "f4", "FP16": "f2", "BOOL": bool}
+_DTYPES = {"STRING": object, "INT32": "i4", "INT64": "i8", "UINT8": "u1", "UINT64": "u8", "BOOL": bool}
+_DTYPES |= {"FP32": "f4", "FP16": "f2", LOGITS_TYPE: "f4", TABLE_TYPE: "f2"}
 
 
 @contextlib.contextmanager
@@ -42,11 +43,17 @@ def generate_stream(server, model, **body):
         return [json.loads(line.removeprefix(b"data: ")) for line in response if line.strip()]
 
 
-def gauges(server):
-    """The engine's gauges, such as `request_active` and `kv_cache_block_used`."""
+def metrics(server):
+    """Each sample by its name and the value of its own label, such as `nv_trt_llm_request_metrics:active`."""
     with http_call(server.metrics_port, "/metrics") as response:
-        found = re.findall(r'^nv_trt_llm_\w+\{.*?(\w+)_type="(\w+)".*\} (.+)$', response.read().decode(), re.MULTILINE)
-    return {f"{family}_{kind}": float(value) for family, kind, value in found}
+        lines = re.findall(r'^(\w+)\{(.*model="tensorrt_llm".*)\} (.+)$', response.read().decode(), re.MULTILINE)
+    own = re.compile(r'\b(?!model=|version=)\w+="(.*?)"')
+    return {":".join([name, *own.findall(labels)]): float(value) for name, labels, value in lines}
+
+
+def gauges(server):
+    """The engine's gauges under short names, such as `request_active` and `kv_cache_block_used`."""
+    return {name.removeprefix("nv_trt_llm_").replace("_metrics:", "_"): v for name, v in metrics(server).items()}
 
 
 def wait_until(condition, seconds=PATIENCE):
@@ -65,13 +72,26 @@ def wait_until_idle(server):
     wait_for_gauges(server, 10, request_active=0, kv_cache_block_used=0)
 
 
-def infer_inputs(model, values, client=grpcclient):
+def fields_of(model):
+    return CORE_FIELDS if model == "tensorrt_llm" else TEXT_FIELDS
+
+
+def as_array(model, name, value):
     """An array goes as it is. Any other value takes its input's declared type, and a batch dimension."""
+    if isinstance(value, np.ndarray):
+        return value
+    field = fields_of(model)[name]
+    return np.array(value, _DTYPES[field.type], ndmin=len(field.dims) + 1)
+
+
+def batch(model, requests):
+    return {name: np.concatenate([as_array(model, name, row[name]) for row in requests]) for name in requests[0]}
+
+
+def infer_inputs(model, values, client=grpcclient):
     tensors = []
-    for name, value in values.items():
-        if not isinstance(value, np.ndarray):
-            field = (CORE_FIELDS if model == "tensorrt_llm" else TEXT_FIELDS)[name]
-            value = np.array(value, _DTYPES[field.type], ndmin=len(field.dims) + 1)
+    for name, given in values.items():
+        value = as_array(model, name, given)
         tensors.append(client.InferInput(name, value.shape, np_to_triton_dtype(value.dtype)))
         tensors[-1].set_data_from_numpy(value)
     return tensors

@@ -43,7 +43,7 @@ def server(checkpoint):
 
 @pytest.fixture(scope="package")
 def tight_server(split_checkpoint):
-    """Byte-level, with low limits and two instances of the models that can have them."""
+    """Byte-level, with low limits, static batching, and two instances of the models that tokenize."""
     weights, tokenizer = split_checkpoint
     values = {
         "device": "cpu",
@@ -54,6 +54,9 @@ def tight_server(split_checkpoint):
         "unstreamed_timeout_seconds": 2,
         "preprocessing_instance_count": 2,
         "bls_instance_count": 2,
+        "postprocessing_instance_count": 1,
+        "batching_strategy": "V1",
+        "logits_datatype": "TYPE_FP16",
     }
     with running_server(str(weights), values) as running:
         yield running

@@ -6,6 +6,7 @@ from calls import (
     ENTRY_MODELS,
     TEXT_MODELS,
     Stream,
+    batch,
     generate,
     http_call,
     infer_inputs,
@@ -16,8 +17,6 @@ from calls import (
 )
 from scripted import CYCLE, FOREVER, MAX_SEQ_LEN, cycle_ids
 from tritonclient.utils import InferenceServerException
-
-from inflight.triton.fields import CORE_FIELDS, TEXT_FIELDS
 
 each_text_model = pytest.mark.parametrize("model", TEXT_MODELS)
 each_entry_model = pytest.mark.parametrize("model", ENTRY_MODELS)
@@ -41,6 +40,20 @@ def test_bad_values_are_named_while_a_good_stream_completes(server, stream, toke
         ({"stop_words": ["a"] * 257}, "stop_words holds 257 words"),
         ({"stop_words": "a" * 257}, "stop_words .* 257 characters"),
         ({"stop_words": b"\xff"}, "stop_words is not valid UTF-8"),
+        ({"bad_words": ["a"] * 4097}, "bad_words holds 4097 words"),
+        ({"min_length": 1, "min_tokens": 2}, "min_.* differ"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"num_return_sequences": 0}, "num_return_sequences"),
+        ({"beam_width": 17}, "max_beam_width is 16"),
+        ({"beam_width": 2, "top_k": 5}, "top_k cannot be used"),
+        ({"beam_width": 2, "num_return_sequences": 3}, "num_return_sequences"),
+        ({"num_top_log_probs": 21}, "top_log_probs"),
+        ({"guided_decoding_guide_type": "yaml"}, "guided_decoding_guide_type must be one of"),
+        ({"guided_decoding_guide_type": "regex", "guided_decoding_guide": "("}, "guide cannot be followed"),
+        ({"logits_post_processor_name": "absent"}, "'absent' is not among"),
+        ({"cache_salt": b"\xff"}, "cache_salt is not valid UTF-8"),
+        ({"prompt_embedding_table": [[1, 2]]}, "prompt_embedding_table must have"),
+        ({"prompt_vocab_size": 2}, "prompt_vocab_size is 2"),
     ]
     with Stream(server) as other:
         good = other.send("ensemble", request_for("ensemble", "The", 20 * len(cycle_ids(tokenizer)), stream=True))
@@ -55,8 +68,6 @@ def test_bad_prompts_are_named(server, stream, model):
     assert_refused(stream, model, request_for(model, " fox" * 70000), rf"\d+ tokens.* {MAX_SEQ_LEN}")
     assert_refused(stream, model, request_for(model, "a" * 400001), "400001 bytes, and max_prompt_bytes is 400000")
     assert_refused(stream, model, request_for(model, b"\xff"), "text_input is not valid UTF-8")
-    batch = {"text_input": np.array([["a"], ["b"]], object), "max_tokens": np.ones((2, 1), np.int32)}
-    assert_refused(stream, model, batch, "a batch of 2 prompts")
     assert generate(server, model, **request_for(model))["status"] == 200
 
 
@@ -74,24 +85,35 @@ def test_bad_ids_are_named(stream, tokenizer):
         ({"input_lengths": 2}, "input_lengths is 2"),
         ({"input_lengths": -1}, "input_lengths is -1"),
         ({"stop_words_list": [[size], [1]]}, "stop word"),
+        ({"bad_words_list": [[size], [1]]}, "bad word"),
+        ({"bad_words_list": [[-5], [1]]}, "bad word"),
+        ({"embedding_bias": [0] * size + [1]}, f"embedding_bias .* not {size}"),
         ({"stop_words_list": [[5], [2]]}, "stop_words_list is malformed"),
     ]:
         assert_refused(stream, "tensorrt_llm", request_for("tensorrt_llm") | values, cause)
 
 
+@each_text_model
+def test_bias_words_need_their_weights(stream, model):
+    for values in (
+        {"embedding_bias_words": "fox"},
+        {"embedding_bias_weights": 1},
+        {"embedding_bias_words": ["a", "b"], "embedding_bias_weights": 1},
+    ):
+        assert_refused(stream, model, request_for(model) | values, "must both be sent, and be equally long")
+    values = {"embedding_bias_words": "fox", "embedding_bias_weights": float("nan")}
+    assert_refused(stream, model, request_for(model) | values, "embedding_bias .* NaN")
+
+
 @each_entry_model
-def test_every_unsupported_input_is_refused_by_name_unless_neutral(stream, model):
-    fields = CORE_FIELDS if model == "tensorrt_llm" else TEXT_FIELDS
-    neutral = {}
-    for name, field in fields.items():
-        if field.neutral is not None:
-            shape = [max(size, 1) for size in field.dims]
-            value = {"STRING": "x", "BOOL": True}.get(field.type, 3)
-            request = request_for(model) | {name: np.full(shape, value).tolist()}
-            assert_refused(stream, model, request, f"{field.text or name} is not supported")
-            if field.neutral:
-                neutral[name] = np.full(shape, field.neutral[-1], object).tolist()
-    assert stream.call(model, request_for(model) | neutral)[0]["num_output_tokens"] == 8
+def test_one_bad_row_fails_its_request_and_frees_the_others(server, stream, model):
+    rows = [request_for(model, max_tokens=FOREVER, top_k=k, stream=True) for k in (1, -1, 1)]
+    assert_refused(stream, model, batch(model, rows), "row 1: top_k")
+    wait_until_idle(server)
+    rows = [request_for(model, num_return_sequences=128)] * 33
+    assert_refused(stream, model, batch(model, rows), "num_return_sequences must be at most 4096")
+    heavy = request_for(model, num_return_sequences=128, lora_weights=np.zeros((1, 1, 2**22), np.float16))
+    assert_refused(stream, model, heavy, r"\d+ bytes, which times num_return_sequences")
 
 
 @each_text_model

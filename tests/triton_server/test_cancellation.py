@@ -6,11 +6,13 @@ import time
 import pytest
 from calls import (
     ENTRY_MODELS,
+    TEXT_MODELS,
     Stream,
     gauges,
     generate,
     http_call,
     request_for,
+    text_of,
     wait_for_gauges,
     wait_until_idle,
 )
@@ -51,7 +53,7 @@ def test_closing_an_http_stream(server, model):
         assert_one_runs(server)
 
 
-@pytest.mark.parametrize("model", ["tensorrt_llm", "ensemble"])
+@each_entry_model
 @pytest.mark.parametrize("streamed", [False, True])
 def test_the_stop_input_ends_a_request_with_its_tokens_so_far(server, stream, model, streamed):
     stream.send(model, request_for(model, max_tokens=FOREVER, stream=streamed), "mine")
@@ -63,6 +65,25 @@ def test_the_stop_input_ends_a_request_with_its_tokens_so_far(server, stream, mo
     responses = stream.finish("mine")
     assert responses[-1]["finish_reason"].item() == b"cancelled"
     assert sum(response["num_output_tokens"].item() for response in responses) > 0
+
+
+@pytest.mark.parametrize("stopper", TEXT_MODELS)
+@each_entry_model
+def test_a_text_model_takes_the_stop_input_too_and_all_samples_end(server, stream, model, stopper):
+    stream.send(model, request_for(model, max_tokens=FOREVER, num_return_sequences=2), "mine")
+    wait_for_gauges(server, request_scheduled=2)
+    with Stream(server) as other:
+        assert text_of(other.call(stopper, request_for(stopper, "", 0, stop=True), request_id="mine")) == ""
+    assert [response["finish_reason"].item() for response in stream.finish("mine")] == [b"cancelled"] * 2
+
+
+def test_the_stop_input_spares_a_later_request_with_the_same_id(server):
+    for model in ENTRY_MODELS * 3:
+        with Stream(server) as other:
+            other.call("tensorrt_llm", STOP, request_id="again")
+            other.responses.clear()
+            [response] = other.call(model, request_for(model, max_tokens=20), request_id="again")
+        assert response["finish_reason"].item() == b"length"
 
 
 def test_the_stop_input_needs_an_id(stream):
@@ -79,10 +100,14 @@ def test_an_unstreamed_request_has_a_deadline(tight_server, model):
 
 def test_cancels_at_any_moment(server):
     choose = random.Random(0)
+    kinds = [{}, {}, {"beam_width": 2}, {"num_return_sequences": 2}, {"return_log_probs": True}]
     for _ in range(24):
         with Stream(server) as stream:
             for model in ENTRY_MODELS * 3:
                 prompt = f"{choose.random()}" + " dogs" * choose.choice([0, 600])
-                stream.send(model, request_for(model, prompt, choose.choice([1, 3, 20, FOREVER]), stream=True))
+                stream.send(
+                    model,
+                    request_for(model, prompt, choose.choice([1, 3, 20, FOREVER]), stream=True, **choose.choice(kinds)),
+                )
             time.sleep(choose.choice([0, 0.005, 0.02, 0.1]))
     assert generate(server, "ensemble", **request_for("ensemble"))["finish_reason"] == "length"

@@ -6,21 +6,23 @@ import threading
 import pytest
 from calls import PATIENCE
 
+from inflight import SamplingParams
 from inflight.request import Finish, StepOutput
 from inflight.triton import outbox as module
 from inflight.triton.options import ResponseOptions
-from inflight.triton.outbox import MERGE_ABOVE, WINDOW, Outbox, Reply
+from inflight.triton.outbox import MERGE_ABOVE, WINDOW, Outbox
+from inflight.triton.reply import Reply, Track
 
 
 class Recorder(Reply):
     paced = True
 
-    def __init__(self, id, sent):
-        super().__init__(id, stream=True)
+    def __init__(self, id, sent, samples=1):
+        super().__init__([Track(id + i, [], SamplingParams()) for i in range(samples)], stream=True)
         self.sent = sent
 
-    def send(self, tokens, reason):
-        self.sent.put((self.id, tokens, reason))
+    def send(self, chunk):
+        self.sent.put((chunk.track.id, chunk.tokens, chunk.finish and chunk.finish.reason))
 
     def fail(self, error):
         self.sent.put((self.id, str(error)))
@@ -37,9 +39,9 @@ class Rig:
         self.outbox = Outbox(options, self.cancel)
         self.sent = queue.SimpleQueue()
 
-    def cancel(self, id):
-        if (reply := self.outbox.get(id)) and not reply.finish:
-            self.outbox.deliver(StepOutput(finished=[Finish(id, "cancelled", [])]))
+    def cancel(self, ids):
+        running = [track.id for track in self.outbox.get(ids[0]).tracks if not track.finish]
+        self.outbox.deliver(StepOutput(finished=[Finish(id, "cancelled", []) for id in running]))
 
     def open(self, id, *tokens):
         self.outbox.add(reply := Recorder(id, self.sent))
@@ -89,7 +91,7 @@ def test_a_blocked_send_does_not_block_delivery(rig):
     entered, gate = threading.Event(), threading.Event()
     slow = Recorder(1, rig.sent)
     slow.paced = False
-    slow.send = lambda tokens, reason: (entered.set(), gate.wait(PATIENCE), Recorder.send(slow, tokens, reason))
+    slow.send = lambda chunk: (entered.set(), gate.wait(PATIENCE), Recorder.send(slow, chunk))
     rig.outbox.add(slow)
     rig.give(1, 0)
     assert entered.wait(PATIENCE)
@@ -102,12 +104,25 @@ def test_a_blocked_send_does_not_block_delivery(rig):
 def test_a_lost_receipt_ends_the_request(rig, monkeypatch):
     monkeypatch.setattr(module, "RECEIPT_TIMEOUT", 0.01)
     rig.open(1, 5, 6)
-    assert [rig.next(), rig.next()] == [(1, [5], None), (1, "postprocessing did not answer within 0.01 s")]
+    assert rig.next() == (1, [5], None)
+    assert rig.next()[1].startswith("postprocessing did not answer within 0.01 s")
+
+
+def test_samples_take_turns_and_one_error_ends_them_all(rig):
+    rig.outbox.add(reply := Recorder(1, rig.sent, samples=3))
+    rig.outbox.deliver(StepOutput([1, 1, 2], [5, 6, 7]))
+    assert rig.next() == (1, [5], None)
+    for expected in [(2, [7], None), (1, [6], None)]:
+        rig.outbox.acknowledge(reply)
+        assert rig.next() == expected
+    rig.outbox.deliver(StepOutput(finished=[Finish(2, "error", [], error="bad")]))
+    rig.outbox.acknowledge(reply)
+    assert (rig.next(), rig.outbox.replies()) == ((1, "bad"), [])
 
 
 def test_a_failed_send_ends_that_request_only(rig):
     broken = Recorder(1, rig.sent)
-    broken.send = lambda tokens, reason: 1 / 0
+    broken.send = lambda chunk: 1 / 0
     rig.outbox.add(broken)
     rig.give(1, 5)
     assert rig.next() == (1, "division by zero")

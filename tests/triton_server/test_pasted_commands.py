@@ -17,6 +17,7 @@ from calls import (
     ROOT,
     TEXT_MODELS,
     Stream,
+    batch,
     generate,
     generate_stream,
     group_processes,
@@ -108,6 +109,16 @@ def test_plain_infer_answers_but_cannot_stream(plain, model, protocol):
 
 
 @pytest.mark.parametrize("model", ENTRY_MODELS)
+def test_without_decoupled_mode_beams_work_but_several_responses_cannot(plain, model):
+    answer = generate(plain, model, **request_for(model, beam_width=2, return_log_probs=True))
+    assert len(answer["cum_log_probs"]) == 2
+    answer = generate(plain, model, **request_for(model, num_return_sequences=2))
+    assert "num_return_sequences needs decoupled_mode" in answer["error"]
+    with Stream(plain) as stream, pytest.raises(RuntimeError, match="a batch of prompts needs decoupled_mode"):
+        stream.call(model, batch(model, [request_for(model)] * 2))
+
+
+@pytest.mark.parametrize("model", ENTRY_MODELS)
 def test_requests_overlap_without_decoupled_mode(plain, model):
     with Stream(plain) as stream:
         stream.send("tensorrt_llm", request_for("tensorrt_llm", max_tokens=FOREVER))
@@ -119,7 +130,7 @@ def test_requests_overlap_without_decoupled_mode(plain, model):
 
 def test_keys_without_effect_are_reported_once_and_cuda_noise_is_not(plain):
     log = plain.log.read_text()
-    assert log.count("triton_backend") == log.count("logits_datatype") == 1
+    assert log.count("triton_backend") == log.count("encoder_input_features_data_type") == 1
     assert not re.search(r"^[EW]\d{4} ", log, re.MULTILINE)
 
 

@@ -82,7 +82,7 @@ def test_serve_answers_as_transformers_does_then_drains_and_leaves_nothing(tmp_p
 
 def test_tritons_processes_hold_no_torch_and_the_sockets_are_private(server):
     stubs = [pid for pid, line in group_processes(server.process.pid).items() if "backend_stub" in line]
-    assert len(stubs) == 4
+    assert len(stubs) == 7  # four of them are postprocessing
     assert not any("libtorch" in Path(f"/proc/{pid}/maps").read_text() for pid in stubs)
     [folder] = rendezvous.server_folders(server.process.pid)
     assert folder.stat().st_mode & 0o777 == 0o700
@@ -123,11 +123,11 @@ def test_a_load_error_names_its_cause(checkpoint, tmp_path):
 def test_the_engine_process_raises_what_loading_raised(tmp_path, monkeypatch):
     options = EngineOptions(engine_dir=str(tmp_path))
     with pytest.raises(CheckpointError, match=r"config\.json"):
-        client.EngineProcess(options, tmp_path, print)
+        client.EngineProcess(options, tmp_path, client.Listener(print))
     for python, cause in [("/bin/false", "exited with status 1"), ("/absent", client.PYTHON_VARIABLE)]:
         monkeypatch.setenv(client.PYTHON_VARIABLE, python)
         with pytest.raises(EngineError, match=cause):
-            client.EngineProcess(options, tmp_path, print)
+            client.EngineProcess(options, tmp_path, client.Listener(print))
 
 
 def test_a_client_that_stops_reading_or_leaves_holds_up_nobody(checkpoint):
@@ -135,13 +135,13 @@ def test_a_client_that_stops_reading_or_leaves_holds_up_nobody(checkpoint):
     prompt = np.array([1, 5], np.int32).tobytes()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         engine = client.EngineProcess(
-            EngineOptions(engine_dir=str(checkpoint), device="cpu"), Path(folder), outputs.put
+            EngineOptions(engine_dir=str(checkpoint), device="cpu"), Path(folder), client.Listener(outputs.put)
         )
         try:
-            guest = client.EngineClient.connect(Path(folder), lambda output: gate.wait(PATIENCE))
-            guest.submit(Request(1, prompt, SamplingParams(max_tokens=FOREVER), stream=True))
+            guest = client.EngineClient.connect(Path(folder), client.Listener(lambda output: gate.wait(PATIENCE)))
+            guest.submit([Request(1, prompt, SamplingParams(max_tokens=FOREVER), stream=True)])
             wait_until(lambda: engine.stats.steps > 1000)  # more messages than the guest's socket holds
-            engine.submit(Request(2, prompt, SamplingParams(max_tokens=3)))
+            engine.submit([Request(2, prompt, SamplingParams(max_tokens=3))])
             assert [(finish.id, finish.reason) for finish in outputs.get(timeout=PATIENCE).finished] == [(2, "length")]
             gate.set()
             guest.close()

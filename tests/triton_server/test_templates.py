@@ -86,7 +86,8 @@ def test_substitutions_take_escaped_and_plain_separators():
         ("decoupled_mode:ture", "decoupled_mode must be true or false"),
         ("triton_max_batch_size:4 } backend", "triton_max_batch_size must be a whole number"),
         ("batching_strategy:V2", "batching_strategy must be one of"),
-        ("sink_token_length:4", "sink_token_length is not supported"),
+        ("medusa_choices:4", "medusa_choices is not supported"),
+        ("logits_datatype:TYPE_BF16", "logits_datatype must be one of"),
         ("engine_dir:a,b", "expected key:value"),
     ],
 )

@@ -9,15 +9,27 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from inflight import errors
 from inflight.errors import EngineError
-from inflight.executor.wire import READ_SIZE, SOCKET_NAME, Failure, FrameReader, Loaded, Start, Stop, frame
+from inflight.executor.wire import (
+    READ_SIZE,
+    SOCKET_NAME,
+    Failure,
+    FrameReader,
+    Interrupt,
+    Loaded,
+    Report,
+    Start,
+    Stop,
+    frame,
+)
 from inflight.options import EngineOptions
-from inflight.request import Cancel, Finish, Request, Stats, StepOutput
+from inflight.request import Cancel, Finish, Request, StepOutput, Usage
 
 PYTHON_VARIABLE = "INFLIGHT_ENGINE_PYTHON"
 # JSON: the variables that a launcher changed for Triton's sake, as the engine should see them. null unsets one.
@@ -35,47 +47,62 @@ def _messages(connection: socket.socket) -> Iterator[Any]:
             yield from reader
 
 
+@dataclasses.dataclass(frozen=True)
+class Listener:
+    """What a client does with the engine's messages. These run on the client's own thread."""
+
+    on_output: Callable[[StepOutput], None]
+    on_interrupt: Callable[[Interrupt], None] = lambda interrupt: None
+    on_usages: Callable[[list[Usage]], None] = lambda usages: None  # for an EngineProcess only
+
+
 class EngineClient:
     """A connection to an engine. Any thread may submit and cancel.
 
-    `on_output` runs on the client's own thread. Each submitted request gets one Finish, also if the engine dies.
+    Each submitted request gets one Finish, also if the engine dies.
     """
 
-    stats: Stats  # the latest that the engine sent, which it does for an EngineProcess only
-
-    def __init__(
-        self, connection: socket.socket, on_output: Callable[[StepOutput], None], messages: Iterator[Any] | None = None
-    ) -> None:
+    def __init__(self, connection: socket.socket, listener: Listener, loaded: Loaded, messages: Iterator[Any]) -> None:
+        self.info = loaded.info
+        self.stats = loaded.stats  # kept up to date for an EngineProcess only
         self.failure: str | None = None  # why the connection ended
         self._connection = connection
-        self._on_output = on_output
+        self._listener = listener
         self._open: set[int] = set()
         self._open_lock = threading.Lock()
         self._write_lock = threading.Lock()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-        self._thread = threading.Thread(target=self._read, args=(messages or _messages(connection),), daemon=True)
+        self._thread = threading.Thread(target=self._read, args=(messages,), daemon=True)
         self._thread.start()
 
     @staticmethod
-    def connect(folder: Path, on_output: Callable[[StepOutput], None]) -> "EngineClient":
+    def connect(folder: Path, listener: Listener) -> "EngineClient":
         """Joins the engine that an EngineProcess runs in `folder`. Raises OSError if none is ready there."""
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.connect(str(folder / SOCKET_NAME))
+            messages = _messages(connection)
+            if not isinstance(loaded := next(messages, None), Loaded):
+                raise ConnectionResetError("the engine is stopping")
         except OSError:
             connection.close()
             raise
-        return EngineClient(connection, on_output)
+        return EngineClient(connection, listener, loaded, messages)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Submits all of them, or raises and submits none."""
         with self._open_lock:
             if self.failure:
                 raise EngineError(self.failure)
-            self._open.add(request.id)
-        self._write(request)
+            self._open.update([request.id for request in requests])
+        self._write(*requests)
 
-    def cancel(self, request_id: int) -> None:
-        self._write(Cancel(request_id))
+    def cancel(self, request_ids: Iterable[int]) -> None:
+        self._write(*map(Cancel, request_ids))
+
+    def interrupt(self, name: str) -> None:
+        """Tells every client of the engine, this one included, to cancel its open requests of that name."""
+        self._write(Interrupt(name, time.monotonic()))
 
     def close(self) -> None:
         """Disconnects. Open requests end with an error."""
@@ -87,8 +114,8 @@ class EngineClient:
     def _on_end(self, failure: str) -> None:
         """Called once, when the connection has ended."""
 
-    def _write(self, message: object) -> None:
-        data = frame(message)
+    def _write(self, *messages: object) -> None:
+        data = b"".join(map(frame, messages))
         with self._write_lock, contextlib.suppress(OSError):  # the reading thread reports a lost connection
             self._connection.sendall(data)
 
@@ -98,16 +125,19 @@ class EngineClient:
             for message in messages:
                 if isinstance(message, StepOutput):
                     self._open.difference_update([finish.id for finish in message.finished])
-                    self._on_output(message)
-                elif isinstance(message, Stats):
-                    self.stats = message
+                    self._listener.on_output(message)
+                elif isinstance(message, Report):
+                    self.stats = message.stats
+                    self._listener.on_usages(message.usages)
+                elif isinstance(message, Interrupt):
+                    self._listener.on_interrupt(message)
                 else:
                     failure = f"the engine failed: {message.message}"
         finally:
             with self._open_lock:
                 self.failure = failure
             self._on_end(failure)
-            self._on_output(
+            self._listener.on_output(
                 StepOutput(finished=[Finish(id, "error", [], error=failure, error_kind="engine") for id in self._open])
             )
 
@@ -119,9 +149,7 @@ class EngineProcess(EngineClient):
     clients reach the engine through a socket in it, and the child removes it if we are killed.
     """
 
-    def __init__(
-        self, options: EngineOptions, folder: Path, on_output: Callable[[StepOutput], None], stats_period: float = 0.1
-    ) -> None:
+    def __init__(self, options: EngineOptions, folder: Path, listener: Listener, stats_period: float = 0.1) -> None:
         connection, theirs = socket.socketpair()
         with theirs:
             self._process = _spawn(folder, theirs.fileno())
@@ -132,9 +160,8 @@ class EngineProcess(EngineClient):
         if not isinstance(answer, Loaded):
             connection.close()
             raise _load_error(answer, self._reap())
-        self.info, self.stats = answer.info, answer.stats
         self._stopping = False
-        super().__init__(connection, on_output, messages)
+        super().__init__(connection, listener, answer, messages)
 
     def close(self) -> None:
         """Lets the open requests of every client finish, for a while, and stops the engine."""

@@ -10,39 +10,62 @@ import socket
 import sys
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
+from concurrent import futures
 from pathlib import Path
 
 from inflight import declare
 from inflight.errors import InflightError
-from inflight.executor.wire import READ_SIZE, SOCKET_NAME, Failure, FrameReader, Loaded, Start, Stop, frame
+from inflight.executor.wire import (
+    READ_SIZE,
+    SOCKET_NAME,
+    Failure,
+    FrameReader,
+    Interrupt,
+    Loaded,
+    Report,
+    Start,
+    Stop,
+    frame,
+)
 from inflight.options import EngineOptions
-from inflight.request import Cancel, Request, Stats, StepOutput
+from inflight.request import Cancel, EngineInfo, Request, Stats, StepOutput, Usage
 
 logger = logging.getLogger("inflight")
 
 _IDLE_WAIT = 0.05
-_BACKLOG_WAIT = 0.001
+_LAST_WRITE_SECONDS = 5
 
 
 class Peer:
-    """One client. What it has not read yet waits here, so that the step loop never blocks on it."""
+    """One client. What its socket does not take at once goes to a thread, so that the step loop never waits for it."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.reader = FrameReader()
-        self.unsent = bytearray()
         self.open: set[int] = set()
+        self._writer = futures.ThreadPoolExecutor(1, "inflight-writer")
+        self._unsent: deque[memoryview] = deque()  # a message stays here until it has been written
 
     def send(self, message: object) -> None:
-        self.unsent += frame(message)
-        self.flush()
+        data = memoryview(frame(message))
+        if not self._unsent:
+            # A closed connection is dealt with where it is read.
+            with contextlib.suppress(BlockingIOError, ConnectionError):
+                data = data[self.connection.send(data, socket.MSG_DONTWAIT) :]
+        if data:
+            self._unsent.append(data)
+            self._writer.submit(self._write)
 
-    def flush(self) -> None:
-        # A closed connection is dealt with where it is read.
-        with contextlib.suppress(BlockingIOError, ConnectionError):
-            del self.unsent[: self.connection.send(self.unsent, socket.MSG_DONTWAIT)]
+    def _write(self) -> None:
+        """Sends all that waits in one call, since each call must win the GIL back from the step loop."""
+        parts = [self._unsent[i] for i in range(len(self._unsent))]
+        if parts:
+            with contextlib.suppress(OSError):
+                self.connection.sendall(b"".join(parts) if len(parts) > 1 else parts[0])
+        for _ in parts:
+            self._unsent.popleft()
 
     def read(self) -> bool:
         """Takes in what has arrived. Returns False if the client is gone."""
@@ -56,16 +79,22 @@ class Peer:
         return False
 
     def close(self) -> None:
-        self.connection.settimeout(1)
-        with contextlib.suppress(OSError), self.connection:
-            self.connection.sendall(self.unsent)
+        futures.wait([self._writer.submit(self._write)], _LAST_WRITE_SECONDS)
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+        self._writer.shutdown()
+        self.connection.close()
 
 
 class Switchboard:
     """Feeds the step loop from every client, and routes each request's output to the client that sent it."""
 
-    def __init__(self, peers: list[Peer], folder: Path, stats: Callable[[], Stats], stats_period: float) -> None:
+    def __init__(
+        self, peers: list[Peer], folder: Path, info: EngineInfo, stats: Callable[[], Stats], stats_period: float
+    ) -> None:
         self._peers = peers
+        self._info = info
+        self._usages: list[Usage] = []
         self._owner = peers[0]
         self._senders: dict[int, Peer] = {}
         self._stats = stats
@@ -82,14 +111,10 @@ class Switchboard:
     def receive(self, wait: bool) -> list[Request | Cancel] | None:
         if (now := time.monotonic()) >= self._stats_due:
             self._stats_due = now + self._stats_period
-            self._owner.send(self._stats())
-        timeout = _IDLE_WAIT if wait else 0
-        for peer in self._peers:
-            if peer.unsent:
-                peer.flush()
-                timeout = min(timeout, _BACKLOG_WAIT)
+            self._owner.send(Report(self._stats(), self._usages))
+            self._usages.clear()
         messages: list[Request | Cancel] = []
-        for key, _ in self._selector.select(timeout):
+        for key, _ in self._selector.select(_IDLE_WAIT if wait else 0):
             if key.data is None:
                 self._accept()
             else:
@@ -104,6 +129,8 @@ class Switchboard:
         for finish in output.finished:
             peer = self._senders.pop(finish.id)
             peer.open.remove(finish.id)
+            if not finish.error:
+                self._usages.append(finish.usage)
             self._drop_if_done(peer)
 
     def _split(self, output: StepOutput) -> dict[Peer, StepOutput]:
@@ -122,12 +149,17 @@ class Switchboard:
         peer = Peer(self._listener.accept()[0])
         self._peers.append(peer)
         self._selector.register(peer.connection, selectors.EVENT_READ, peer)
+        peer.send(Loaded(self._info, self._stats()))
 
     def _read(self, peer: Peer, messages: list[Request | Cancel]) -> None:
         connected = peer.read()
         for message in peer.reader:
             if isinstance(message, Stop):
                 self._stopping = True
+                continue
+            if isinstance(message, Interrupt):
+                for client in self._peers:
+                    client.send(message)
                 continue
             if isinstance(message, Request):
                 self._senders[message.id] = peer
@@ -142,7 +174,7 @@ class Switchboard:
         """A client that left is forgotten once its cancelled requests have ended."""
         if not peer.open and peer is not self._owner and peer.connection not in self._selector.get_map():
             self._peers.remove(peer)
-            peer.connection.close()
+            peer.close()
 
 
 def _exit_with_parent(folder: Path) -> None:
@@ -161,7 +193,7 @@ def _serve(peers: list[Peer], folder: Path) -> None:
         owner.reader.feed(owner.connection.recv(READ_SIZE))
         start = next(iter(owner.reader), None)
     engine = Engine(declare.parse(EngineOptions, start.options))
-    switchboard = Switchboard(peers, folder, engine.stats, start.stats_period)
+    switchboard = Switchboard(peers, folder, engine.info, engine.stats, start.stats_period)
     owner.send(Loaded(engine.info, engine.stats()))
     run_loop(engine, switchboard.receive, switchboard.send)
     engine.close()

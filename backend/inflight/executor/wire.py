@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from inflight.request import Cancel, EngineInfo, Request, Stats, StepOutput
+from inflight.request import Cancel, EngineInfo, Request, Stats, StepOutput, Usage
 
 SOCKET_NAME = "engine"
 READ_SIZE = 1 << 16
@@ -20,8 +20,24 @@ class Start(msgspec.Struct):
 
 
 class Loaded(msgspec.Struct):
+    """The first message to every client."""
+
     info: EngineInfo
     stats: Stats
+
+
+class Report(msgspec.Struct):
+    """Goes to the owner once a period."""
+
+    stats: Stats
+    usages: list[Usage]  # of every client's requests that have ended without an error since the last report
+
+
+class Interrupt(msgspec.Struct):
+    """Is passed on to every client, which cancels the requests that it knows by this name."""
+
+    name: str
+    time: float  # on the monotonic clock. Later requests are not meant.
 
 
 class Stop(msgspec.Struct):
@@ -35,15 +51,18 @@ class Failure(msgspec.Struct):
     message: str
 
 
-_TYPES: tuple[type, ...] = (Request, Cancel, StepOutput, Stats, Start, Loaded, Stop, Failure)
+_TYPES: tuple[type, ...] = (Request, Cancel, StepOutput, Report, Interrupt, Start, Loaded, Stop, Failure)
 _KINDS = {message_type: kind for kind, message_type in enumerate(_TYPES)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(message_type) for message_type in _TYPES]
-_HEADER = struct.Struct("=BI")
+_ENCODER = msgspec.msgpack.Encoder()
+_HEADER = struct.Struct("=BQ")
 
 
-def frame(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return _HEADER.pack(_KINDS[type(message)], len(body)) + body
+def frame(message: object) -> bytearray:
+    data = bytearray()
+    _ENCODER.encode_into(message, data, _HEADER.size)
+    _HEADER.pack_into(data, 0, _KINDS[type(message)], len(data) - _HEADER.size)
+    return data
 
 
 class FrameReader:
@@ -61,6 +80,7 @@ class FrameReader:
             end = _HEADER.size + length
             if len(self._buffer) < end:
                 return
-            message = _DECODERS[kind].decode(self._buffer[_HEADER.size : end])
+            with memoryview(self._buffer)[_HEADER.size : end] as body:
+                message = _DECODERS[kind].decode(body)
             del self._buffer[:end]
             yield message

@@ -24,10 +24,11 @@ def repository_files() -> dict[str, str]:
     """The text of each file, by its path in the repository."""
     text_inputs = fields.tensors(fields.TEXT_FIELDS)
     pre_inputs = [*fields.tensors(fields.PRE_FIELDS), *fields.PRE_EXTRA_INPUTS]
+    post_count = "${postprocessing_instance_count}"
     configs = {
         PREPROCESSING: _python_model(PREPROCESSING, pre_inputs, fields.PRE_OUTPUTS, "${preprocessing_instance_count}"),
         CORE: _python_model(CORE, fields.tensors(fields.CORE_FIELDS), fields.CORE_OUTPUTS, "1", _DECOUPLED),
-        POSTPROCESSING: _python_model(POSTPROCESSING, fields.POST_INPUTS, fields.POST_OUTPUTS, "1"),
+        POSTPROCESSING: _python_model(POSTPROCESSING, fields.POST_INPUTS, fields.POST_OUTPUTS, post_count),
         BLS: _python_model(BLS, text_inputs, fields.TEXT_OUTPUTS, "${bls_instance_count}", _DECOUPLED),
         ENSEMBLE: _model(ENSEMBLE, 'platform: "ensemble"', text_inputs, fields.TEXT_OUTPUTS, _steps()),
     }
@@ -56,11 +57,16 @@ def _python_model(name: str, inputs: Iterable[Tensor], outputs: Iterable[Tensor]
 
 def _tensors(section: str, tensors: Iterable[Tensor]) -> str:
     lines = [
-        f'  {{ name: "{tensor.name}" data_type: TYPE_{tensor.type} dims: {list(tensor.dims)}'
+        f'  {{ name: "{tensor.name}" data_type: {_data_type(tensor)} dims: {list(tensor.dims)}'
         + (" }" if section == "output" or tensor.required else " optional: true }")
         for tensor in tensors
     ]
     return f"{section} [\n" + ",\n".join(lines) + "\n]\n"
+
+
+def _data_type(tensor: Tensor) -> str:
+    """A variable ends its line, since its default is marked by a comment."""
+    return f"{tensor.type}\n   " if tensor.type.startswith("$") else f"TYPE_{tensor.type}"
 
 
 def _steps() -> str:
@@ -71,16 +77,20 @@ def _steps() -> str:
         _step(
             CORE,
             {name: f"_{name}" for name in fields.PRE_TO_CORE.values()} | core_inputs,
-            {name: f"_{name}" for name in fields.CORE_TO_POST},
+            {name: f"_{name}" for name in fields.CORE_TO_POST} | _unchanged(fields.DETAIL_OUTPUTS),
         ),
         _step(
             POSTPROCESSING,
             {post_input: f"_{name}" for name, post_input in fields.CORE_TO_POST.items()},
-            # Every output comes from here, since Triton skips a step whose outputs the client does not ask for.
-            {"OUTPUT": "text_output"} | {name: name for name in fields.Summary._fields},
+            # Triton skips a step whose outputs the client does not ask for, so the usual ones all come from here.
+            {"OUTPUT": fields.TEXT_OUTPUT.name} | _unchanged(fields.SUMMARY_OUTPUTS),
         ),
     ]
     return "ensemble_scheduling {\n" + "".join(steps) + "}\n"
+
+
+def _unchanged(tensors: Iterable[Tensor]) -> dict[str, str]:
+    return {tensor.name: tensor.name for tensor in tensors}
 
 
 def _step(model: str, inputs: Mapping[str, object], outputs: Mapping[str, object]) -> str:

@@ -1,9 +1,9 @@
 """What `tensorrt_llm` and `postprocessing` tell each other inside the ensemble.
 
-Each response of `tensorrt_llm` carries a Handoff. Once `postprocessing` has decoded a stream's chunk, it answers with a
-Receipt over a private socket, and only then does the stream's next chunk leave. That one exchange merges tokens when
-`postprocessing` is the bottleneck, lets it keep no state, and carries cancellation back, which Triton does not pass
-to a running step.
+Each response of `tensorrt_llm` carries a Handoff. Once `postprocessing` has decoded a request's chunk, it answers with
+a Receipt over a private socket, and only then does the request's next chunk leave. That one exchange merges tokens when
+`postprocessing` is the bottleneck, lets it keep no state, keeps a stream in order among several instances, and carries
+cancellation back, which Triton does not pass to a running step.
 """
 
 import contextlib
@@ -14,7 +14,6 @@ from collections.abc import Callable
 import msgspec
 
 from inflight.triton import rendezvous
-from inflight.triton.fields import Summary
 from inflight_postprocessing import StreamState
 
 _SOCKET_NAME = "receipts"
@@ -24,12 +23,13 @@ _LARGEST_RECEIPT = 4096
 class Handoff(msgspec.Struct, array_like=True):
     key: int  # of the rendezvous folder
     id: int  # the engine's id of the request, which is random
-    summary: Summary
+    summary: dict[str, int | str]  # outputs to pass on
+    last: bool  # no receipt is awaited
     check_cancelled: bool
     stop: tuple[str, ...]
     echoed: int  # how many of the response's ids repeat the prompt
-    context: list[int]  # the end of the prompt, in the first chunk
-    state: StreamState | None  # from the last receipt, in the other chunks
+    context: list[int]  # the end of the prompt, unless there is a state
+    state: StreamState | None  # from the sequence's last receipt. Beams have none, since each chunk holds all of them.
 
 
 class Receipt(msgspec.Struct, array_like=True):

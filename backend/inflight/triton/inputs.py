@@ -1,20 +1,17 @@
-"""Turns a Triton request's input arrays into an engine request."""
+"""Reads and checks a Triton request's input arrays."""
 
 import difflib
 import json
-import secrets
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from inflight.errors import RequestError
-from inflight.params import MAX_STOP_WORD_LENGTH, MAX_STOP_WORDS, SamplingParams
-from inflight.request import Request
+from inflight.params import MAX_BAD_WORDS, MAX_STOP_WORD_LENGTH
 from inflight.triton.fields import Field
 from inflight.triton.options import PromptOptions
-from inflight_preprocessing import encode, unpack_words
+from inflight_preprocessing import bias_of_words, encode
 
 Inputs = Mapping[str, np.ndarray]
 
@@ -34,8 +31,6 @@ def refuse_unsupported(inputs: Inputs, fields: Mapping[str, Field]) -> None:
         field = fields.get(name)
         if field is None or field.neutral is None:
             continue
-        if field.is_word_list:
-            array = array[:, 1]  # the offsets tell whether there are words
         if sum(np.count_nonzero(array == value) for value in field.neutral) < array.size:
             remedy = f"leave it out or send {field.accepted}" if field.neutral else "leave it out"
             raise RequestError(f"{field.text or name} is not supported; {remedy}")
@@ -48,13 +43,14 @@ def strings(name: str, array: np.ndarray) -> list[str]:
         raise RequestError(f"{name} is not valid UTF-8: {error}") from None
 
 
-def stop_words(array: np.ndarray) -> tuple[str, ...]:
-    if array.size > MAX_STOP_WORDS:
-        raise RequestError(f"stop_words holds {array.size} words, and the limit is {MAX_STOP_WORDS}")
-    words = tuple(filter(None, strings("stop_words", array)))
-    if (longest := max(map(len, words), default=0)) > MAX_STOP_WORD_LENGTH:
-        raise RequestError(f"stop_words holds a word of {longest} characters, and the limit is {MAX_STOP_WORD_LENGTH}")
-    return words
+def words(name: str, array: np.ndarray, most: int) -> list[str]:
+    """With the empty ones, which pad a batch's rows."""
+    if array.size > most:
+        raise RequestError(f"{name} holds {array.size} words, and the limit is {most}")
+    texts = strings(name, array)
+    if (longest := max(map(len, texts), default=0)) > MAX_STOP_WORD_LENGTH:
+        raise RequestError(f"{name} holds a word of {longest} characters, and the limit is {MAX_STOP_WORD_LENGTH}")
+    return texts
 
 
 def tokenize(tokenizer: Tokenizer, options: PromptOptions, texts: np.ndarray) -> list[list[int]]:
@@ -63,45 +59,31 @@ def tokenize(tokenizer: Tokenizer, options: PromptOptions, texts: np.ndarray) ->
     return encode(tokenizer, strings("text_input", texts), options.add_special_tokens)
 
 
-def require_one_row(array: np.ndarray) -> None:
-    if len(array) != 1:
-        raise RequestError(f"the request holds a batch of {len(array)} prompts; send each in a request of its own")
+def word_bias(tokenizer: Tokenizer, texts: np.ndarray | None, weights: np.ndarray | None) -> np.ndarray | None:
+    """The `embedding_bias` that each row's words and weights stand for, or None if they ask for nothing."""
+    if (texts is None or not any(texts.flat)) and (weights is None or not weights.any()):
+        return None
+    if texts is None or weights is None or texts.shape != weights.shape:
+        raise RequestError("embedding_bias_words and embedding_bias_weights must both be sent, and be equally long")
+    rows = [words("embedding_bias_words", row, MAX_BAD_WORDS) for row in texts]
+    return bias_of_words(tokenizer, rows, weights.tolist())
 
 
-def flag(inputs: Inputs, name: str, default: bool = False) -> bool:
-    return bool(inputs[name].flat[0]) if name in inputs else default
+def flag(inputs: Inputs, name: str, default: bool = False, row: int = 0) -> bool:
+    return bool(inputs[name].item(row)) if name in inputs else default
 
 
-def core_prompt(inputs: Inputs) -> np.ndarray:
-    require_one_row(inputs["input_ids"])
-    ids = inputs["input_ids"][0]
-    length = inputs["input_lengths"].item() if "input_lengths" in inputs else len(ids)
-    if not 0 <= length <= len(ids):
-        raise RequestError(f"input_lengths is {length}, but input_ids holds {len(ids)} ids")
-    return ids[:length]
-
-
-def engine_request(prompt: np.ndarray, inputs: Inputs, fields: Mapping[str, Field], stream: bool) -> Request:
-    """The engine checks the values' ranges. The id is random, so that no client can name another's request."""
-    params: dict[str, Any] = {}
-    names: dict[str, str] = {}
-    for name, array in inputs.items():
-        if param := fields[name].param:
-            value = _value(name, array)
-            if params.setdefault(param, value) is not value and params[param] != value:
-                raise RequestError(f"{names[param]} and {name} mean the same, but their values differ")
-            names[param] = name
-    return Request(secrets.randbits(63), prompt.tobytes(), SamplingParams(**params), stream)
-
-
-def _value(name: str, array: np.ndarray) -> Any:
-    if array.dtype == object:
-        return stop_words(array)
-    if array.ndim < 3:
-        return array.item()
-    if array.shape[2] > MAX_STOP_WORDS * MAX_STOP_WORD_LENGTH:
-        raise RequestError(f"{name} holds more than {MAX_STOP_WORDS * MAX_STOP_WORD_LENGTH} ids")
-    try:
-        return unpack_words(array[0])
-    except ValueError as error:
-        raise RequestError(f"{name} is malformed: {error}") from None
+def core_prompts(inputs: Inputs) -> list[np.ndarray]:
+    """The rows of `input_ids`, without their padding."""
+    ids = inputs["input_ids"]
+    rows, width = ids.shape
+    if "input_lengths" in inputs:
+        lengths = inputs["input_lengths"].ravel().tolist()
+    elif rows > 1 and "pad_id" in inputs:
+        lengths = [len(np.trim_zeros(real, "b")) for real in ids != inputs["pad_id"]]
+    else:
+        lengths = [width] * rows
+    for length in lengths:
+        if not 0 <= length <= width:
+            raise RequestError(f"input_lengths is {length}, but input_ids holds {width} ids")
+    return [ids[row, :length] for row, length in enumerate(lengths)]

@@ -1,5 +1,6 @@
 """The options of the five Triton models, beside the engine's own."""
 
+import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,8 +21,17 @@ class StructureOptions:
     )
     decoupled_mode: bool = option(False, help="Allows streaming, and rules out Triton's plain `infer` calls.")
     preprocessing_instance_count: int = option(1, low=1, high=256, help="Processes that tokenize for `ensemble`.")
+    postprocessing_instance_count: int = option(
+        1, low=1, high=256, help="Processes that decode for `ensemble`. A stream keeps its order with any number."
+    )
     bls_instance_count: int = option(
         1, low=1, high=256, help="Processes of `tensorrt_llm_bls`. Each serves any number of requests at once."
+    )
+    logits_datatype: Literal["type_fp32", "type_fp16"] = option(
+        "type_fp32", help="Type of the logits that are returned. `ensemble` and `tensorrt_llm` need the same."
+    )
+    prompt_embedding_table_data_type: Literal["type_fp16", "type_fp32"] = option(
+        "type_fp16", help="Type of `prompt_embedding_table`. `ensemble` and `tensorrt_llm` need the same."
     )
 
 
@@ -67,8 +77,8 @@ class BlsOptions:
 
 
 _NO_TRT = "Tunes TensorRT."
-_NO_GUIDE = "Requests with a guide are refused."
-_NO_TENSOR = "The tensor that it types is not supported."
+_LLGUIDANCE = "Guides always run on llguidance, which reads the tokenizer."
+_NO_WORKERS = "The engine starts its own process."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,32 +87,23 @@ class InertOptions:
 
     triton_backend: Literal["tensorrtllm", "python"] | None = option(None, help="The Python backend is always used.")
     max_queue_delay_microseconds: int | None = option(None, low=0, help="A request joins the next step at once.")
-    decoding_mode: Literal["auto", "top_k_top_p", "top_k", "top_p"] | None = option(
-        None, help="Each request picks its own way of sampling."
+    decoding_mode: Literal["auto", "top_k_top_p", "top_k", "top_p", "beam_search"] | None = option(
+        None, help="Each request picks its own way of decoding."
     )
-    logits_datatype: Literal["type_fp32", "type_fp16", "type_bf16"] | None = option(None, help=_NO_TENSOR)
     encoder_input_features_data_type: Literal["type_fp32", "type_fp16", "type_bf16"] | None = option(
-        None, help=_NO_TENSOR
-    )
-    prompt_embedding_table_data_type: Literal["type_fp32", "type_fp16", "type_bf16"] | None = option(
-        None, help=_NO_TENSOR
+        None, help="The input that it types is refused."
     )
     enable_trt_overlap: bool | None = option(None, help=_NO_TRT)
     multi_block_mode: bool | None = option(None, help=_NO_TRT)
     enable_context_fmha_fp32_acc: bool | None = option(None, help=_NO_TRT)
     cuda_graph_cache_size: int | None = option(None, low=0, help=_NO_TRT)
-    kv_cache_onboard_blocks: bool | None = option(None, help="The KV cache is never offloaded.")
+    kv_cache_onboard_blocks: bool | None = option(None, help="Offloaded blocks are always copied back.")
+    worker_path: str | None = option(None, help=_NO_WORKERS)
+    executor_worker_path: str | None = option(None, help=_NO_WORKERS)
     iter_stats_max_iterations: int | None = option(None, help="No history of statistics is kept.")
     request_stats_max_iterations: int | None = option(None, help="No history of statistics is kept.")
-    guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = option(None, help=_NO_GUIDE)
-    xgrammar_tokenizer_info_path: str | None = option(None, help=_NO_GUIDE)
-
-
-@dataclass(frozen=True, kw_only=True)
-class InertPostprocessingOptions:
-    postprocessing_instance_count: int | None = option(
-        None, low=1, help="One instance always runs, because Triton keeps a stream in order only then."
-    )
+    guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = option(None, help=_LLGUIDANCE)
+    xgrammar_tokenizer_info_path: str | None = option(None, help=_LLGUIDANCE)
 
 
 # Keys of tensorrtllm_backend that switch on a feature which inflight lacks, each with the value that leaves it off.
@@ -132,13 +133,18 @@ UNSUPPORTED = dict.fromkeys(
 PARAMETERS: dict[str, tuple[type, ...]] = {
     PREPROCESSING: (TokenizerOptions, PromptOptions),
     CORE: (EngineOptions, ResponseOptions, MetricsOptions, InertOptions),
-    POSTPROCESSING: (TokenizerOptions, TextOptions, InertPostprocessingOptions),
+    POSTPROCESSING: (TokenizerOptions, TextOptions),
     ENSEMBLE: (),
     BLS: (BlsOptions, TokenizerOptions, PromptOptions, TextOptions, ResponseOptions),
 }
 
 # The parameters whose key in config.pbtxt is not the option's name.
 PARAMETER_KEYS = {"engine_dir": "gpt_model_path", "batching_strategy": "gpt_model_type"}
+
+
+def usual_parallelism() -> int:
+    """How many threads or processes should carry responses on this machine."""
+    return min(max(len(os.sched_getaffinity(0)) // 4, 1), 4)
 
 
 def options_of(*groups: type) -> dict[str, Option]:

@@ -2,16 +2,15 @@
 
 import itertools
 import logging
-import os
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 
 from inflight.errors import EngineError, InflightError, OverloadError, RequestError
-from inflight.request import Finish, FinishReason, StepOutput
-from inflight.triton.options import ResponseOptions
+from inflight.request import Details, StepOutput
+from inflight.triton.options import ResponseOptions, usual_parallelism
+from inflight.triton.reply import Chunk, Reply, Track
 
 logger = logging.getLogger("inflight")
 
@@ -20,46 +19,18 @@ WINDOW = 32  # chunks that may await a receipt; a first token queues behind at m
 RECEIPT_TIMEOUT = 30.0
 CHECKS_PER_PERIOD = 256  # a look at a request's cancellation is a round trip to the server
 
+_SKIPPED = "a request that names its outputs must name text_output, or Triton may skip that step"
 _ERRORS: dict[str | None, type[InflightError]] = {"request": RequestError, "overload": OverloadError}
-
-
-class Reply(ABC):
-    """The answering side of one open request. The outbox calls `send` and `fail` from one thread at a time."""
-
-    paced = False  # after each chunk but the last, the next waits for `Outbox.acknowledge`
-    sees_cancellation = True
-
-    def __init__(self, request_id: int, stream: bool) -> None:
-        self.id = request_id
-        self.stream = stream
-        self.chunks = 0  # taken for sending so far
-        self.arrival = time.monotonic()
-        self.tokens: list[int] = []
-        self.finish: Finish | None = None
-        self.error: Exception | None = None
-        self.holds = 0  # what must happen before it is queued again: a send returns, a receipt comes
-        self.closed = False
-        self.closing = threading.Lock()  # Triton frees a request at its last response, after which no call is safe
-
-    @abstractmethod
-    def send(self, tokens: list[int], reason: FinishReason | None) -> None:
-        """Sends one response, which is the last if there is a reason."""
-
-    @abstractmethod
-    def fail(self, error: Exception) -> None:
-        """Sends an error as the last response."""
-
-    @abstractmethod
-    def is_cancelled(self) -> bool: ...
 
 
 class Outbox:
     """The open replies, the threads that send their responses, and the timer that looks for abandoned ones."""
 
-    def __init__(self, options: ResponseOptions, cancel: Callable[[int], None]) -> None:
+    def __init__(self, options: ResponseOptions, cancel: Callable[[list[int]], None]) -> None:
         self._options = options
         self._cancel = cancel
         self._replies: dict[int, Reply] = {}
+        self._tracks: dict[int, tuple[Track, Reply]] = {}  # those that the engine has not ended
         self._first: deque[Reply] = deque()  # have sent nothing yet, and go before the others
         self._later: deque[Reply] = deque()
         self._backlog = 0
@@ -68,7 +39,7 @@ class Outbox:
         self._to_check: deque[int] = deque()
         self._changed = threading.Condition(threading.Lock())
         self._closed = threading.Event()
-        count = options.response_threads or min(max(len(os.sched_getaffinity(0)) // 4, 1), 4)
+        count = options.response_threads or usual_parallelism()
         jobs = [self._watch, *[self._work] * count]
         self._threads = [threading.Thread(target=job, daemon=True) for job in jobs]
         for thread in self._threads:
@@ -77,13 +48,17 @@ class Outbox:
     def add(self, reply: Reply) -> None:
         with self._changed:
             self._replies[reply.id] = reply
+            for track in reply.tracks:
+                self._tracks[track.id] = track, reply
 
     def discard(self, reply: Reply) -> None:
-        """Takes back a reply whose request never reached the engine."""
+        """Takes back a reply whose requests never reached the engine."""
         with reply.closing:
             reply.closed = True
         with self._changed:
             del self._replies[reply.id]
+            for track in reply.tracks:
+                del self._tracks[track.id]
 
     def get(self, request_id: int) -> Reply | None:
         return self._replies.get(request_id)
@@ -96,21 +71,19 @@ class Outbox:
     def deliver(self, output: StepOutput) -> None:
         with self._changed:
             for request_id, token in zip(output.ids, output.token_ids, strict=True):
-                reply = self._replies[request_id]
-                reply.tokens.append(token)
-                if not reply.holds:
-                    self._queue(reply)
+                track, reply = self._tracks[request_id]
+                if not track.tokens:
+                    self._announce(track, reply)
+                track.tokens.append(token)
             self._backlog += len(output.ids)
+            for update in output.updates:
+                self._extend(*self._tracks[update.id], update.token_ids, update.details)
             for finish in output.finished:
-                reply = self._replies[finish.id]
-                reply.finish = finish
-                reply.tokens += finish.token_ids
-                if reply.stream:
-                    self._backlog += len(finish.token_ids)
-                if finish.reason == "error":
-                    reply.error = _ERRORS.get(finish.error_kind, EngineError)(finish.error)
-                if not reply.holds:
-                    self._queue(reply)
+                track, reply = self._tracks.pop(finish.id)
+                self._extend(track, reply, finish.token_ids, finish.details)
+                track.finish = finish
+                if finish.reason == "error" and not reply.error:
+                    reply.error = _ERRORS.get(finish.error_kind, EngineError)(track.label + finish.error)
             self._changed.notify(len(self._first) + len(self._later))
 
     def acknowledge(self, reply: Reply) -> None:
@@ -120,6 +93,12 @@ class Outbox:
                 self._release(reply)
                 if self._first or self._later:
                     self._changed.notify()
+
+    def cancel(self, reply: Reply) -> None:
+        """Each of its sequences ends with the tokens that it has."""
+        if not reply.cancelled:
+            reply.cancelled = True
+            self._cancel([track.id for track in reply.tracks])
 
     def close(self) -> None:
         """Sends what is left. Call it once the engine has ended every request."""
@@ -132,13 +111,29 @@ class Outbox:
         for thread in self._threads:
             thread.join()
 
+    def _extend(self, track: Track, reply: Reply, tokens: list[int], details: Details | None) -> None:
+        if not (track.tokens or track.details):
+            self._announce(track, reply)
+        track.tokens += tokens
+        if reply.stream:
+            self._backlog += len(tokens)
+        if track.details and details:
+            track.details.extend(details)
+        track.details = track.details or details
+
+    def _announce(self, track: Track, reply: Reply) -> None:
+        """Notes that a track which had nothing to send now has."""
+        reply.news.append(track)
+        if not reply.holds:
+            self._queue(reply)
+
     def _queue(self, reply: Reply) -> None:
         reply.holds = 1
         (self._later if reply.chunks else self._first).append(reply)
 
     def _release(self, reply: Reply) -> None:
         reply.holds -= 1
-        if not reply.holds and (reply.tokens or reply.finish):
+        if not reply.holds and reply.news:
             self._queue(reply)
 
     def _work(self) -> None:
@@ -153,48 +148,55 @@ class Outbox:
                         return
                     self._changed.wait()
                 reply = (self._first or self._later).popleft()
-                tokens, finish = self._take(reply)
-                error = reply.error
-            self._send(reply, tokens, finish, error)
+                chunk, error = self._take(reply), reply.error
+            self._send(reply, chunk, error)
+            del chunk  # it may hold logits
 
-    def _take(self, reply: Reply) -> tuple[list[int], Finish | None]:
-        """The next response's tokens, and the Finish if it is the last."""
-        singly = reply.stream and self._backlog <= MERGE_ABOVE and not reply.error
-        count = 1 if singly else len(reply.tokens)
-        tokens, reply.tokens = reply.tokens[:count], reply.tokens[count:]
+    def _take(self, reply: Reply) -> Chunk:
+        track = reply.news.popleft()
+        singly = reply.stream and self._backlog <= MERGE_ABOVE and not (reply.error or track.details)
+        count = 1 if singly else len(track.tokens)
+        tokens, track.tokens = track.tokens[:count], track.tokens[count:]
+        details, track.details = track.details, None
         reply.chunks += 1
         if reply.stream:
             self._backlog -= len(tokens)
-        if reply.finish and not reply.tokens:
+        finish = None if track.tokens else track.finish
+        if track.tokens:
+            reply.news.append(track)
+        elif finish:
+            reply.unfinished -= 1
+        if not reply.unfinished:
             del self._replies[reply.id]
-            return tokens, reply.finish
-        if reply.paced and not reply.error:
+        elif reply.paced and not reply.error:
             reply.holds += 1
             self._unacknowledged[reply.id] = time.monotonic()
             self._window.add(reply.id)
-        return tokens, None
+        return Chunk(track, tokens, details, finish, not reply.unfinished)
 
-    def _send(self, reply: Reply, tokens: list[int], finish: Finish | None, error: Exception | None) -> None:
-        if finish:
+    def _send(self, reply: Reply, chunk: Chunk, error: Exception | None) -> None:
+        if chunk.last:
             with reply.closing:
                 reply.closed = True
         try:
             if not error:
-                reply.send(tokens, finish.reason if finish else None)
-            elif finish:
+                reply.send(chunk)
+            elif chunk.last:
                 reply.fail(error)
+            else:
+                self._abort(reply, error)
         except Exception as failure:  # one request's failure must not end a thread that serves the others
             logger.warning("Could not send a response: %s", failure)
-            if not finish:
+            if not chunk.last:
                 self._abort(reply, failure)
             elif not error:
-                self._send(reply, [], finish, failure)
+                self._send(reply, chunk, failure)
 
     def _abort(self, reply: Reply, error: Exception) -> None:
-        """The error goes out once the engine has let go of the request."""
+        """The error goes out once the engine has let go of all the request's sequences."""
         with self._changed:
             reply.error = reply.error or error
-        self._cancel(reply.id)
+        self.cancel(reply)
         self.acknowledge(reply)
 
     def _watch(self) -> None:
@@ -211,9 +213,9 @@ class Outbox:
                 self._changed.notify_all()
             lost = [self._replies[id] for id, left in self._unacknowledged.items() if now - left > RECEIPT_TIMEOUT]
             old = itertools.takewhile(lambda reply: 0 < timeout < now - reply.arrival, self._replies.values())
-            late = [reply for reply in old if not (reply.stream or reply.finish or reply.error)]
+            late = [reply for reply in old if not (reply.stream or reply.error) and reply.running]
         for reply in lost:
-            self._abort(reply, EngineError(f"postprocessing did not answer within {RECEIPT_TIMEOUT:g} s"))
+            self._abort(reply, EngineError(f"postprocessing did not answer within {RECEIPT_TIMEOUT:g} s; {_SKIPPED}"))
         for reply in late:
             self._abort(reply, OverloadError(f"the request took longer than unstreamed_timeout_seconds ({timeout:g})"))
 
@@ -225,4 +227,4 @@ class Outbox:
                 with reply.closing:
                     cancelled = not reply.closed and reply.is_cancelled()
                 if cancelled:
-                    self._cancel(reply.id)
+                    self.cancel(reply)

@@ -9,8 +9,13 @@ import yaml
 from inflight.errors import OptionError
 from inflight.triton import template
 from inflight.triton.configs import repository_files
+from inflight.triton.options import usual_parallelism
 
-SERVING_DEFAULTS = {"decoupled_mode": True, "exclude_input_in_output": True}
+SERVING_DEFAULTS = {
+    "decoupled_mode": True,
+    "exclude_input_in_output": True,
+    "postprocessing_instance_count": usual_parallelism(),
+}
 
 
 def read_values_file(path: Path) -> dict[str, object]:

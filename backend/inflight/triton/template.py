@@ -64,9 +64,12 @@ def fill(template: str, values: Mapping[str, object]) -> str:
 
     def substitute(match: re.Match[str]) -> str:
         name = match[1]
-        if checked.get(name) is not None:
-            return _literal(checked[name])
-        return f"{_literal(structure[name].default)}  # default of ${{{name}}}" if name in structure else match[0]
+        value = checked.get(name)
+        if name not in structure:
+            return match[0] if value is None else _literal(value)
+        text = _literal(structure[name].default if value is None else value)
+        text = text.upper() if structure[name].choices else text  # protobuf's enums
+        return f"{text}  # default of ${{{name}}}" if value is None else text
 
     return _VARIABLE.sub(substitute, template)
 

@@ -38,6 +38,7 @@ class Settings:
         self.version = args["model_version"]
         self.decoupled: bool = config.get("model_transaction_policy", {}).get("decoupled", False)
         self.instances: int = sum(group["count"] for group in config["instance_group"])
+        self.output_types: dict[str, str] = {output["name"]: output["data_type"] for output in config["output"]}
         parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
         self.values = template.filled_values({k: v for k, v in parameters.items() if k not in _TRITONS_OWN})
         for name, value in self.values.items():

@@ -10,59 +10,70 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from inflight.errors import RequestError
-from inflight.executor.client import EngineProcess
+from inflight.executor.client import EngineProcess, Listener
 from inflight.options import EngineOptions
-from inflight.request import Request
 from inflight.triton import inputs, rendezvous
-from inflight.triton.fields import CORE_FIELDS, Summary
+from inflight.triton.fields import CORE_FIELDS
 from inflight.triton.handoff import Handoff, Receipt, ReceiptListener
 from inflight.triton.models.base import FINAL, Settings, load_errors
-from inflight.triton.models.generating import GeneratingModel, TritonReply
-from inflight.triton.models.metrics import Metrics
+from inflight.triton.models.generating import GeneratingModel, TritonReply, stop_answer
+from inflight.triton.models.metrics import Metrics, Usages
 from inflight.triton.options import CORE, PREPROCESSING, InertOptions, MetricsOptions, TokenizerOptions
+from inflight.triton.outputs import padded
+from inflight.triton.reply import Chunk, Track
 from inflight_postprocessing import PROMPT_CONTEXT, StreamState
 
 
 class IdsReply(TritonReply):
-    def __init__(self, triton_request: Any, request: Request, echo: bool) -> None:
-        super().__init__(triton_request, request, echo)
-        self.name = triton_request.request_id()
+    def tensors(self, chunk: Chunk, sequences: list[list[int]], summary: dict[str, int | str]) -> list[Any]:
+        ids = _with_prompt(chunk.track, sequences)
+        if len(ids) == 1:
+            lengths = self.scalars({"sequence_length": len(ids[0])})
+        else:
+            lengths = [pb_utils.Tensor("sequence_length", np.array([list(map(len, ids))], np.int32))]
+        return [pb_utils.Tensor("output_ids", padded(ids, np.int32)), *lengths, *self.scalars(summary)]
 
-    def outputs(self, tokens: list[int], summary: Summary) -> list[Any]:
-        ids = np.array([[self.prompt.tolist() + tokens if self.echo else tokens]], np.int32)
-        return [pb_utils.Tensor("output_ids", ids), *self.scalars([("sequence_length", ids.size)])]
 
-
-class EnsembleReply(IdsReply):
+class EnsembleReply(TritonReply):
     """Its responses go on to `postprocessing`, which alone sees whether the client has left."""
 
     paced = True
 
-    def __init__(self, triton_request: Any, request: Request, echo: bool, key: int, check_period: float) -> None:
-        super().__init__(triton_request, request, echo)
-        self.state: StreamState | None = None
-        self._key = key
-        self._stop = request.params.stop
-        self._check_period = check_period
+    def __init__(self, model: "TritonPythonModel", triton_request: Any, tracks: list[Track], stream: bool) -> None:
+        super().__init__(model, triton_request, tracks, stream)
+        self._key = model.key
+        self._check_period = model.options.cancellation_check_period_ms / 1000
         self._checked = self.arrival
+        self._states: dict[Track, StreamState] = {}
+        self._sent = tracks[0]  # whose chunk awaits the receipt
 
     def is_cancelled(self) -> bool:
         self.sees_cancellation = False  # the ensemble passes on only a cancellation that preceded this step
         return super().is_cancelled()
 
-    def outputs(self, tokens: list[int], summary: Summary) -> list[Any]:
+    def tensors(self, chunk: Chunk, sequences: list[list[int]], summary: dict[str, int | str]) -> list[Any]:
+        track = self._sent = chunk.track
         now = time.monotonic()
         # The look costs `postprocessing` a round trip, and merged tokens mean that it is the bottleneck.
-        check = now - self._checked >= self._check_period and (len(tokens) == 1 or self.chunks % 4 == 0)
+        check = now - self._checked >= self._check_period and (len(chunk.tokens) <= 1 or self.chunks % 4 == 0)
         if check:
             self._checked = now
-        context = [] if self.state else self.prompt[-PROMPT_CONTEXT:].tolist()
-        echoed = len(self.prompt) if self.echo else 0
-        handoff = msgspec.msgpack.encode(
-            Handoff(self._key, self.id, summary, check, self._stop, echoed, context, self.state)
-        )
-        return [*super().outputs(tokens, summary), pb_utils.Tensor("handoff", np.frombuffer(handoff, np.uint8)[None])]
+        state = self._states.get(track)
+        context = [] if state else track.prompt[-PROMPT_CONTEXT:].tolist()
+        echoed = len(track.prompt) if track.echo else 0
+        handoff = Handoff(self._key, self.id, summary, chunk.last, check, track.params.stop, echoed, context, state)
+        return [
+            pb_utils.Tensor("output_ids", padded(_with_prompt(track, sequences), np.int32)),
+            pb_utils.Tensor("handoff", np.frombuffer(msgspec.msgpack.encode(handoff), np.uint8)[None]),
+        ]
+
+    def resume(self, state: StreamState) -> None:
+        if self._sent.params.beam_width == 1:
+            self._states[self._sent] = state
+
+
+def _with_prompt(track: Track, sequences: list[list[int]]) -> list[list[int]]:
+    return [track.prompt.tolist() + ids for ids in sequences] if track.echo else sequences
 
 
 class TritonPythonModel(GeneratingModel):
@@ -78,47 +89,44 @@ class TritonPythonModel(GeneratingModel):
             options = settings.options(EngineOptions)
             stats_period = settings.options(MetricsOptions).stats_check_period_ms / 1000
 
-            self._key = rendezvous.create_folder(settings.name)
-            folder = rendezvous.folder_of(self._key)
+            self.key = rendezvous.create_folder(settings.name)
+            folder = rendezvous.folder_of(self.key)
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
             self.open_outbox(settings)
             cleanup.callback(self.outbox.close)
-            cleanup.callback(ReceiptListener(self._key, self._on_receipt).close)
-            self.engine = EngineProcess(options, folder, self.outbox.deliver, stats_period)
+            cleanup.callback(ReceiptListener(self.key, self._on_receipt).close)
+            usages = Usages()
+            listener = Listener(self.outbox.deliver, self.on_interrupt, usages.extend)
+            self.engine = EngineProcess(options, folder, listener, stats_period)
+            self.vocab_size = self.engine.info.vocab_size
             cleanup.callback(self.engine.close)
-            cleanup.callback(Metrics(settings, self.engine, stats_period).close)
+            static = options.batching_strategy == "v1"
+            cleanup.callback(Metrics(settings, self.engine, usages, static, stats_period).close)
             self._cleanup = cleanup.pop_all()
 
     def accept(self, triton_request: Any, arrays: inputs.Inputs) -> None:
+        from_text = inputs.flag(arrays, "postprocess")
+        in_ensemble = from_text and "handoff" in triton_request.requested_output_names()
         if inputs.flag(arrays, "stop"):
-            self._stop(triton_request)
+            self.stop(self.engine, triton_request)
+            if in_ensemble:
+                answer = stop_answer()
+                EnsembleReply(self, triton_request, [answer.track], False).send(answer)
+            else:
+                triton_request.get_response_sender().send(pb_utils.InferenceResponse([]), FINAL)
             return
-        in_ensemble = inputs.flag(arrays, "postprocess")
-        if not in_ensemble:  # `preprocessing` has checked them against the ensemble's names
+        if not from_text:  # `preprocessing` has checked them against the ensemble's names
             inputs.check_parameters(triton_request.parameters(), arrays, self.fields)
-        request, echo = self.parse(inputs.core_prompt(arrays), arrays)
-        if in_ensemble and "handoff" in triton_request.requested_output_names():
-            period = self.options.cancellation_check_period_ms / 1000
-            self.submit(self.engine, request, EnsembleReply(triton_request, request, echo, self._key, period))
-        else:
-            self.submit(self.engine, request, IdsReply(triton_request, request, echo))
-
-    def _stop(self, triton_request: Any) -> None:
-        name = triton_request.request_id()
-        if not name:
-            raise RequestError("a request with stop set needs the id of the request to cancel")
-        for reply in self.outbox.replies():
-            if isinstance(reply, IdsReply) and reply.name == name:
-                self.cancel(reply.id)
-        triton_request.get_response_sender().send(pb_utils.InferenceResponse([]), FINAL)
+        tracks, stream = self.parse(inputs.core_prompts(arrays), arrays, self.fields, from_text)
+        self.submit(self.engine, (EnsembleReply if in_ensemble else IdsReply)(self, triton_request, tracks, stream))
 
     def _on_receipt(self, receipt: Receipt) -> None:
         reply = self.outbox.get(receipt.id)
         if isinstance(reply, EnsembleReply):
-            reply.state = receipt.state
+            reply.resume(receipt.state)
             self.outbox.acknowledge(reply)
             if receipt.cancelled:
-                self.cancel(reply.id)
+                self.outbox.cancel(reply)
 
     def finalize(self) -> None:
         self._cleanup.close()

@@ -1,7 +1,7 @@
 """What `tensorrt_llm` and `tensorrt_llm_bls` share: `execute` hands requests over, and other threads answer them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,36 +9,50 @@ import triton_python_backend_utils as pb_utils
 
 from inflight.errors import RequestError
 from inflight.executor.client import EngineClient
-from inflight.request import FinishReason, Request
-from inflight.triton import inputs
-from inflight.triton.fields import Field, Summary
+from inflight.executor.wire import Interrupt
+from inflight.params import SamplingParams
+from inflight.request import Finish, Request
+from inflight.triton import inputs, outputs
+from inflight.triton.fields import Field
 from inflight.triton.models.base import FINAL, Scalars, Settings, error_response, input_arrays
+from inflight.triton.models.shared_memory import SharedMemory
 from inflight.triton.options import ResponseOptions
-from inflight.triton.outbox import Outbox, Reply
+from inflight.triton.outbox import Outbox
+from inflight.triton.reply import Chunk, Reply, Track
+from inflight.triton.tracks import make_tracks
 
 
 class TritonReply(Reply):
     """Answers through a Triton response sender. A subclass makes the outputs that carry the tokens."""
 
-    def __init__(self, triton_request: Any, request: Request, echo: bool) -> None:
-        super().__init__(request.id, request.stream)
-        self.prompt = np.frombuffer(request.prompt, np.int32)
-        self.echo = echo and not request.stream
+    def __init__(self, model: "GeneratingModel", triton_request: Any, tracks: list[Track], stream: bool) -> None:
+        super().__init__(tracks, stream, triton_request.request_id())
+        self._model = model
         self._wanted = set(triton_request.requested_output_names())
         self._sender = triton_request.get_response_sender()
         self._scalars = Scalars()
 
     @abstractmethod
-    def outputs(self, tokens: list[int], summary: Summary) -> list[Any]: ...
+    def tensors(self, chunk: Chunk, sequences: list[list[int]], summary: dict[str, int | str]) -> list[Any]: ...
 
-    def send(self, tokens: list[int], reason: FinishReason | None) -> None:
-        summary = Summary(reason or "", len(self.prompt), len(tokens))
-        outputs = self.outputs(tokens, summary) + self.scalars(summary._asdict().items())
-        self._sender.send(pb_utils.InferenceResponse(outputs), FINAL if reason else 0)
+    def send(self, chunk: Chunk) -> None:
+        sequences = chunk.sequences
+        tensors = self.tensors(chunk, sequences, outputs.summary(chunk, sequences))
+        flags = FINAL if chunk.last else 0
+        if not (chunk.details or chunk.track.perf_metrics):
+            self._sender.send(pb_utils.InferenceResponse(tensors), flags)
+            return
+        model = self._model
+        arrays = outputs.detail_arrays(chunk, model.vocab_size, model.logits_dtype)
+        arrays = {name: array for name, array in arrays.items() if name in self._wanted}
+        tensors += [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+        with model.shared_memory.room_for(arrays):
+            self._sender.send(pb_utils.InferenceResponse(tensors), flags)
+            tensors.clear()  # they hold their shared memory
 
-    def scalars(self, values: Iterable[tuple[str, Any]]) -> list[Any]:
+    def scalars(self, values: Mapping[str, int | str]) -> list[Any]:
         """The tensors of those outputs that the client asked for."""
-        return [self._scalars.tensor(name, value) for name, value in values if name in self._wanted]
+        return [self._scalars.tensor(name, value) for name, value in values.items() if name in self._wanted]
 
     def fail(self, error: Exception) -> None:
         self._sender.send(error_response(error), FINAL)
@@ -53,11 +67,14 @@ class GeneratingModel(ABC):
     fields: Mapping[str, Field]
     stream_input: str
     engine: EngineClient | None = None
+    vocab_size: int
 
     def open_outbox(self, settings: Settings) -> None:
         self.settings = settings
         self.options = settings.options(ResponseOptions)
-        self.outbox = Outbox(self.options, self.cancel)
+        self.logits_dtype = np.float16 if settings.output_types.get("context_logits") == "TYPE_FP16" else np.float32
+        self.shared_memory = SharedMemory()
+        self.outbox = Outbox(self.options, self._cancel)
 
     @abstractmethod
     def accept(self, triton_request: Any, arrays: inputs.Inputs) -> None:
@@ -72,22 +89,45 @@ class GeneratingModel(ABC):
             except Exception as error:  # whatever went wrong, this request gets its one last response
                 triton_request.get_response_sender().send(error_response(error), FINAL)
 
-    def parse(self, prompt: np.ndarray, arrays: inputs.Inputs) -> tuple[Request, bool]:
-        """The engine's request, and whether the answer repeats the prompt."""
+    def parse(
+        self, prompts: list[np.ndarray], arrays: inputs.Inputs, fields: Mapping[str, Field], from_text: bool
+    ) -> tuple[list[Track], bool]:
+        """The request's tracks, and whether it streams."""
         stream = inputs.flag(arrays, self.stream_input)
-        if stream and not self.settings.decoupled:
-            raise RequestError(f"streaming needs decoupled_mode to be true in the model {self.settings.name!r}")
-        exclude = inputs.flag(arrays, "exclude_input_in_output", self.options.exclude_input_in_output)
-        return inputs.engine_request(prompt, arrays, self.fields, stream), not exclude
+        echo = not self.options.exclude_input_in_output
+        tracks = make_tracks(prompts, arrays, fields, echo, self.vocab_size if from_text else None)
+        if not self.settings.decoupled and (stream or len(tracks) > 1):
+            cause = "streaming" if stream else "a batch of prompts" if len(prompts) > 1 else "num_return_sequences"
+            raise RequestError(f"{cause} needs decoupled_mode to be true in the model {self.settings.name!r}")
+        if stream:
+            for track in tracks:
+                track.echo = False
+        return tracks, stream
 
-    def submit(self, engine: EngineClient, request: Request, reply: Reply) -> None:
+    def submit(self, engine: EngineClient, reply: Reply) -> None:
         self.outbox.add(reply)
         try:
-            engine.submit(request)
+            engine.submit([Request(t.id, t.prompt.tobytes(), t.params, reply.stream) for t in reply.tracks])
         except Exception:
             self.outbox.discard(reply)
             raise
 
-    def cancel(self, request_id: int) -> None:
+    def stop(self, engine: EngineClient, triton_request: Any) -> None:
+        """Cancels the requests that have this one's id, whichever model they came through."""
+        if not (name := triton_request.request_id()):
+            raise RequestError("a request with stop set needs the id of the request to cancel")
+        engine.interrupt(name)
+
+    def on_interrupt(self, interrupt: Interrupt) -> None:
+        for reply in self.outbox.replies():
+            if reply.name == interrupt.name and reply.arrival <= interrupt.time:
+                self.outbox.cancel(reply)
+
+    def _cancel(self, request_ids: list[int]) -> None:
         if self.engine:
-            self.engine.cancel(request_id)
+            self.engine.cancel(request_ids)
+
+
+def stop_answer() -> Chunk:
+    """What a text model sends for a request with `stop` set: no text."""
+    return Chunk(Track(0, np.empty(0, np.int32), SamplingParams()), [], None, Finish(0, "cancelled", []), True)

@@ -7,10 +7,12 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from inflight.errors import OptionError, RequestError
+from inflight.errors import RequestError
+from inflight.triton.fields import POST_ECHOES
 from inflight.triton.handoff import Handoff, Receipt, ReceiptSender
 from inflight.triton.inputs import Inputs
 from inflight.triton.models.base import (
+    FINAL,
     Scalars,
     Settings,
     error_response,
@@ -19,8 +21,9 @@ from inflight.triton.models.base import (
     load_errors,
     text_tensor,
 )
-from inflight.triton.options import POSTPROCESSING, InertPostprocessingOptions
-from inflight_postprocessing import TextStream, decode
+from inflight.triton.options import POSTPROCESSING
+from inflight.triton.outputs import PADDING
+from inflight_postprocessing import StreamState, TextStream, decode
 
 _HANDOFF = msgspec.msgpack.Decoder(Handoff)
 
@@ -29,10 +32,9 @@ class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with load_errors():
             settings = Settings(args)
-            settings.report_unused(POSTPROCESSING, InertPostprocessingOptions)
-            if settings.instances != 1:
-                raise OptionError(f"{settings.name} must have one instance: with more, Triton can reorder a stream")
+            settings.report_unused(POSTPROCESSING)
             self._tokenizer, self._skip = load_decoder(settings)
+        self._alone = settings.instances == 1
         self._receipts = ReceiptSender()
         self._scalars = Scalars()
 
@@ -45,32 +47,51 @@ class TritonPythonModel:
             if "HANDOFF" in arrays:
                 return self._continue(request, arrays)
             texts = [decode(self._tokenizer, ids, self._skip) for ids in _sequences(arrays)]
-            return pb_utils.InferenceResponse([text_tensor("OUTPUT", texts)])
+            return pb_utils.InferenceResponse([text_tensor("OUTPUT", texts), *_echoes(arrays)])
         except msgspec.DecodeError as error:
             return error_response(RequestError(f"HANDOFF did not come from tensorrt_llm: {error}"))
         except Exception as error:  # whatever went wrong, it concerns this request only
             return error_response(error)
 
     def _continue(self, request: Any, arrays: Inputs) -> Any:
+        """The response, or None if it has been sent."""
         handoff = _HANDOFF.decode(arrays["HANDOFF"].tobytes())
-        ids = arrays["TOKENS_BATCH"].ravel().tolist()
-        stream = TextStream(self._tokenizer, handoff.context, handoff.stop, self._skip)
-        if handoff.state:
-            stream.state = handoff.state
-        text = decode(self._tokenizer, ids[: handoff.echoed], self._skip) if handoff.echoed else ""
-        text += stream.push(ids[handoff.echoed :])
-        if handoff.summary.finish_reason:
-            text += stream.flush()
-        else:
-            # A cancelled stream still gets its text: an error here would end the ensemble while `tensorrt_llm` runs
-            # on, and Triton would never release the request.
-            cancelled = handoff.check_cancelled and request.is_cancelled()
-            self._receipts.send(handoff.key, Receipt(handoff.id, cancelled, stream.state))
-        summary = [self._scalars.tensor(name, value) for name, value in handoff.summary._asdict().items()]
-        return pb_utils.InferenceResponse([text_tensor("OUTPUT", [text]), *summary])
+        texts, state = self._decode(handoff, arrays["TOKENS_BATCH"][0].tolist())
+        summary = [self._scalars.tensor(name, value) for name, value in handoff.summary.items()]
+        response = pb_utils.InferenceResponse([text_tensor("OUTPUT", texts), *summary])
+        if handoff.last:
+            return response
+        # A cancelled stream still gets its text: an error here would end the ensemble while `tensorrt_llm` runs on,
+        # and Triton would never release the request.
+        cancelled = handoff.check_cancelled and request.is_cancelled()
+        if not self._alone:  # another instance may get the next chunk, so this one must be out before the receipt
+            request.get_response_sender().send(response, FINAL)
+        self._receipts.send(handoff.key, Receipt(handoff.id, cancelled, state))
+        return response if self._alone else None
+
+    def _decode(self, handoff: Handoff, beams: list[list[int]]) -> tuple[list[str], StreamState]:
+        if not beams:
+            raise RequestError("TOKENS_BATCH holds no sequence")
+        prefix = decode(self._tokenizer, beams[0][: handoff.echoed], self._skip) if handoff.echoed else ""
+        texts = []
+        for ids in beams:
+            stream = TextStream(self._tokenizer, handoff.context, handoff.stop, self._skip)
+            if handoff.state:
+                stream.state = handoff.state
+            generated = ids[handoff.echoed : ids.index(PADDING) if ids[-1:] == [PADDING] else None]
+            texts.append(prefix + stream.push(generated, bool(handoff.summary.get("finish_reason"))))
+        return texts, stream.state
 
     def finalize(self) -> None:
         self._scalars.clear()
+
+
+def _echoes(arrays: Inputs) -> list[Any]:
+    """One that was not sent comes back as a single 0."""
+    return [
+        pb_utils.Tensor(f"OUT_{name}", np.array(arrays.get(name, 0), np.float32, ndmin=len(dims) + 1))
+        for name, _, dims, *_ in POST_ECHOES
+    ]
 
 
 def _sequences(arrays: Inputs) -> list[list[int]]:

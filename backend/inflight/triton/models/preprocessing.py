@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from inflight.params import MAX_BAD_WORDS, MAX_STOP_WORDS
 from inflight.triton import inputs
-from inflight.triton.fields import PRE_FIELDS, TEXT_FIELDS
+from inflight.triton.fields import PRE_FIELDS, PRE_TO_CORE, TEXT_FIELDS
 from inflight.triton.models.base import Settings, error_response, input_arrays, load_errors
 from inflight.triton.options import PREPROCESSING, PromptOptions, TokenizerOptions
 from inflight_preprocessing import encode, load_tokenizer, named_token_id, pack_words
@@ -33,11 +34,11 @@ class TritonPythonModel:
             arrays = input_arrays(request)
             inputs.check_parameters(request.parameters(), arrays, TEXT_FIELDS)
             inputs.refuse_unsupported(arrays, PRE_FIELDS)
-            wanted = request.requested_output_names()
+            wanted = set(request.requested_output_names())
             outputs = self._outputs(arrays)
-            return pb_utils.InferenceResponse(
-                [pb_utils.Tensor(n, array) for n, array in outputs.items() if n in wanted]
-            )
+            if wanted != PRE_TO_CORE.keys():  # the caller is not the ensemble
+                outputs = self._chaining_outputs(arrays, outputs["INPUT_ID"]) | outputs
+            return pb_utils.InferenceResponse([pb_utils.Tensor(n, outputs[n]) for n in wanted & outputs.keys()])
         except Exception as error:  # whatever went wrong, it concerns this request only
             return error_response(error)
 
@@ -45,23 +46,31 @@ class TritonPythonModel:
         prompts = inputs.tokenize(self._tokenizer, self._options, arrays["QUERY"])
         rows = len(prompts)
         lengths = np.array([[len(prompt)] for prompt in prompts], np.int32)
-        ids = np.full((rows, lengths.max()), self._pad_id, np.int32)
+        ids = np.full((rows, lengths.max()), arrays.get("PAD_ID", self._pad_id), np.int32)
         for row, prompt in zip(ids, prompts, strict=True):
             row[: len(prompt)] = prompt
-        no_words = np.empty((rows, 2, 0), np.int32)
+        outputs = {"INPUT_ID": ids, "REQUEST_INPUT_LEN": lengths, "POSTPROCESS": np.ones((rows, 1), bool)}
+        words, weights = arrays.get("EMBEDDING_BIAS_WORDS"), arrays.get("EMBEDDING_BIAS_WEIGHTS")
+        bias = inputs.word_bias(self._tokenizer, words, weights)
+        return outputs if bias is None else outputs | {"EMBEDDING_BIAS": bias}
+
+    def _chaining_outputs(self, arrays: inputs.Inputs, ids: np.ndarray) -> dict[str, np.ndarray]:
+        rows = len(ids)
         outputs = {
-            "INPUT_ID": ids,
-            "REQUEST_INPUT_LEN": lengths,
-            "STOP_WORDS_IDS": self._word_lists(arrays["STOP_WORDS_DICT"]) if "STOP_WORDS_DICT" in arrays else no_words,
-            "BAD_WORDS_IDS": no_words,
+            "STOP_WORDS_IDS": self._word_lists(arrays, "STOP_WORDS_DICT", MAX_STOP_WORDS),
+            "BAD_WORDS_IDS": self._word_lists(arrays, "BAD_WORDS_DICT", MAX_BAD_WORDS),
             "EMBEDDING_BIAS": np.empty((rows, 0), np.float32),
             "OUT_END_ID": arrays.get("END_ID", np.full((rows, 1), self._end_id, np.int32)),
             "OUT_PAD_ID": arrays.get("PAD_ID", np.full((rows, 1), self._pad_id, np.int32)),
-            "POSTPROCESS": np.ones((rows, 1), bool),
         }
         if "REQUEST_OUTPUT_LEN" in arrays:
             outputs["REQUEST_OUTPUT_LEN"] = arrays["REQUEST_OUTPUT_LEN"]
+        if "PROMPT_TABLE_EXTRA_ID" in arrays:
+            # Text holds no virtual token, so every token is marked, and the id still keeps prefixes apart.
+            outputs["OUT_PROMPT_TABLE_EXTRA_IDS"] = arrays["PROMPT_TABLE_EXTRA_ID"].repeat(ids.shape[1], axis=1)
         return outputs
 
-    def _word_lists(self, rows: np.ndarray) -> np.ndarray:
-        return pack_words([encode(self._tokenizer, list(inputs.stop_words(row)), False) for row in rows])
+    def _word_lists(self, arrays: inputs.Inputs, name: str, most: int) -> np.ndarray:
+        if name not in arrays:
+            return np.empty((len(arrays["QUERY"]), 2, 0), np.int32)
+        return pack_words([encode(self._tokenizer, inputs.words(name, row, most), False) for row in arrays[name]])
