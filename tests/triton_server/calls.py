@@ -14,6 +14,7 @@ import tritonclient.grpc as grpcclient
 from tritonclient.utils import np_to_triton_dtype
 
 from inflight.triton.fields import CORE_FIELDS, LOGITS_TYPE, TABLE_TYPE, TEXT_FIELDS
+from inflight_preprocessing import encode
 
 TEXT_MODELS = ("ensemble", "tensorrt_llm_bls")
 ENTRY_MODELS = (*TEXT_MODELS, "tensorrt_llm")
@@ -177,3 +178,37 @@ def group_processes(leader):
             if int(group) == leader and state != "Z":
                 found[int(folder.name)] = (folder / "cmdline").read_text()
     return found
+
+
+def sequences_of(responses):
+    """The texts or the id lists of a request's answers, by (row, sample or beam). Beams replace their earlier form."""
+    found = {}
+    for response in filter(lambda response: len(response) > 1, responses):
+        row, sample = (
+            int(response[name].item()) if name in response else 0 for name in ("batch_index", "sequence_index")
+        )
+        if "text_output" in response:
+            beams = [text.decode() for text in response["text_output"]]
+        else:
+            lengths = response["sequence_length"][0]
+            beams = [ids[:length].tolist() for ids, length in zip(response["output_ids"][0], lengths, strict=True)]
+        if len(beams) > 1:
+            found |= {(row, beam): part for beam, part in enumerate(beams)}
+        else:
+            found[row, sample] = found.get((row, sample), beams[0][:0]) + beams[0]
+    return found
+
+
+def prompted(model, tokenizer, prompt, max_tokens=8, **values):
+    """Like `request_for`, but the core gets the prompt's ids."""
+    request = request_for(model, prompt, max_tokens, **values)
+    if model == "tensorrt_llm":
+        [ids] = encode(tokenizer, [prompt])
+        request |= {"input_ids": ids, "input_lengths": len(ids)}
+    return request
+
+
+def as_served(model, result):
+    """A result of the Python API, as `sequences_of` would give it."""
+    parts = [result, *result.others]
+    return {(0, i): part.token_ids if model == "tensorrt_llm" else part.text for i, part in enumerate(parts)}

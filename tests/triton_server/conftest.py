@@ -1,7 +1,15 @@
+import copy
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
+import torch
 from calls import Stream
 from scripted import scripted_checkpoint
 
+from checkpoints import tiny_model
+from inflight import LLM
 from inflight.triton.launcher import running_server
 from inflight_preprocessing import load_tokenizer
 from vocabularies import byte_level_tokenizer, sentencepiece_tokenizer
@@ -66,3 +74,26 @@ def tight_server(split_checkpoint):
 def stream(server):
     with Stream(server) as opened:
         yield opened
+
+
+@pytest.fixture(scope="package")
+def random_model(tmp_path_factory):
+    """A server on random weights, whose answers depend on everything, and the same engine through the Python API."""
+    from peft import LoraConfig, get_peft_model
+
+    folder = byte_level_tokenizer(tmp_path_factory.mktemp("random"))
+    tokenizer = load_tokenizer(folder)
+    model = tiny_model("llama", vocab_size=tokenizer.get_vocab_size())
+    model.save_pretrained(folder)
+    torch.manual_seed(0)
+    adapter = LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(copy.deepcopy(model), adapter).save_pretrained(folder / "adapter")
+    values = {
+        "device": "cpu",
+        "lora_adapters": f"poet={folder / 'adapter'}",
+        "logits_post_processors": "up=processors.count_up",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        with running_server(str(folder), values) as running, LLM(folder, **values) as llm, Stream(running) as stream:
+            yield SimpleNamespace(server=running, stream=stream, llm=llm, tokenizer=tokenizer, reference=model)
