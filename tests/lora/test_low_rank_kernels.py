@@ -71,7 +71,7 @@ def test_updates_equal_dense_products(device, dtype, scales, depth, widths, toke
                 setattr(scaled, name, tensor.to(device))
     torch.full((2**18,), torch.nan, device=device)  # the allocator hands this out again as scratch
     ops = ops_for(y.data.device, dtype)
-    ops.low_rank.shrink(x, update)(y)
+    ops.low_rank.add(y, x, update)
 
     errors = (dense(y).cpu() - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < ROUNDING[y.data.dtype]
@@ -81,6 +81,6 @@ def test_updates_equal_dense_products(device, dtype, scales, depth, widths, toke
         eager, start, graph = y.data.clone(), before.to(device), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             torch.mul(start, 1, out=y.data)
-            ops.low_rank.shrink(x, update)(y)
+            ops.low_rank.add(y, x, update)
         graph.replay()
         assert torch.equal(y.data, eager)

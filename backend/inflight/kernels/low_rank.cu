@@ -185,14 +185,31 @@ expand(const int* tiles, int num_tiles, const Factors* factors, int stride, cons
     if (tile.first < 0) break;
     const int rank = tile.factors.rank;
     if (!rank) continue;
-    float c[8][4] = {};  // c[j][2 h + k] is of token `multiplied[h]` and column start + 32 k + 8 q + j
-    for (int first_rank = 0; first_rank < rank; first_rank += RANKS) {
+    const auto row_of = [&](int h) { return y + i64(tile.multiplied[h]) * WIDTH + offset; };
+    const auto column_at = [&](int k) { return start + 32 * k + 8 * q; };
+    // Calls work(h, k, j, y's scale there) for this thread's elements.
+    const auto each_element = [&](auto work) {
+      UNROLL for (int h = 0; h < 2; ++h)
+        UNROLL for (int k = 0; k < 2; ++k) {
+          const bool scaled = same<IN, e4m3> && col_scale && tile.multiplied[h] >= 0;
+          const float row_scale = scaled && row_scales ? row_scales[tile.multiplied[h]] : 1.0f;
+          const auto scales = load_row(col_scale + offset, column_at(k), width, scaled);
+          UNROLL for (int j = 0; j < 8; ++j) work(h, k, j, scaled ? row_scale * fmaxf(scales[j], MIN_SCALE) : 1.0f);
+        }
+    };
+
+    float c[8][4];  // c[j][2 h + k] is of token `multiplied[h]` and column column_at(k) + j
+    const auto add_ranks = [&](int first_rank, bool is_first) {
       Words<T, 8> b[4];
       UNROLL for (int i = 0; i < 4; ++i) {
         const int row = first_rank + 4 * q + i;
         b[i] = load_row(pool + tile.factors.b + i64(row) * width, start + g % 2 * 32 + g / 2 * 8, width, row < rank);
       }
       await_kernel_ahead();
+      Words<OUT, 8> old[2][2];  // y and the sums are on their way together
+      if (is_first)
+        UNROLL for (int h = 0; h < 2; ++h)
+          UNROLL for (int k = 0; k < 2; ++k) old[h][k] = load_row(row_of(h), column_at(k), width, tile.multiplied[h] >= 0);
       const int own_rank = first_rank + threadIdx.x % RANKS;
       float sum = 0.0f;
       if (tile.summed >= 0 && own_rank < rank) {
@@ -208,27 +225,19 @@ expand(const int* tiles, int num_tiles, const Factors* factors, int stride, cons
       __syncthreads();
       const Terms top = shrunk[g][q], bottom = shrunk[g + 8][q];
       __syncthreads();
+      if (is_first) each_element([&](int h, int k, int j, float scale) { c[j][2 * h + k] = old[h][k][j] * scale; });
       UNROLL for (int j = 0; j < 8; ++j) product(c[j], top, bottom, column_of(b, j));
-    }
+    };
+    add_ranks(0, true);
+    for (int first_rank = RANKS; first_rank < rank; first_rank += RANKS) add_ranks(first_rank, false);
 
-    const auto row_of = [&](int h) { return y + i64(tile.multiplied[h]) * WIDTH + offset; };
-    Words<OUT, 8> old[2][2];
-    UNROLL for (int h = 0; h < 2; ++h)
-      UNROLL for (int k = 0; k < 2; ++k)
-        old[h][k] = load_row(row_of(h), start + 32 * k + 8 * q, width, tile.multiplied[h] >= 0);
+    if constexpr (same<IN, e4m3>)
+      each_element([&](int h, int k, int j, float scale) { c[j][2 * h + k] = __fdividef(c[j][2 * h + k], scale); });
     UNROLL for (int h = 0; h < 2; ++h)
       UNROLL for (int k = 0; k < 2; ++k) {
-        if (tile.multiplied[h] < 0) continue;
-        const int column = start + 32 * k + 8 * q;
         float values[8];
         UNROLL for (int j = 0; j < 8; ++j) values[j] = c[j][2 * h + k];
-        if (same<IN, e4m3> && col_scale) {
-          const float row_scale = row_scales ? row_scales[tile.multiplied[h]] : 1.0f;
-          const auto scales = load_row(col_scale + offset, column, width, true);
-          UNROLL for (int j = 0; j < 8; ++j) values[j] = __fdividef(values[j], row_scale * fmaxf(scales[j], MIN_SCALE));
-        }
-        UNROLL for (int j = 0; j < 8; ++j) values[j] += old[h][k][j];
-        store_row(row_of(h), column, width, values);
+        if (tile.multiplied[h] >= 0) store_row(row_of(h), column_at(k), width, values);
       }
   }
   await_kernel_ahead();

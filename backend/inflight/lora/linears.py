@@ -1,6 +1,5 @@
 """The linear layers of a step in which some tokens have adapters."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,15 +52,13 @@ class AdaptedLinears:
     max_rank: int
 
     def linear(self, x: Scaled, weight: Weight) -> Scaled:
-        add_to = self._shrink(x, weight)
         product = self.ops.linear(x, weight)
-        add_to(product)
+        self._adapt(product, x, weight)
         return product
 
     def linear_onto(self, residual: Tensor, x: Scaled, weight: Weight) -> Scaled | None:
-        add_to = self._shrink(x, weight)
         pending = self.ops.linear_onto(residual, x, weight)
-        add_to(Scaled(residual))
+        self._adapt(Scaled(residual), x, weight)
         return pending
 
     def linear_activate(self, x: Scaled, weight: Weight, function: Activation, gated: bool, quantize: bool) -> Scaled:
@@ -69,12 +66,10 @@ class AdaptedLinears:
             return self.ops.linear_activate(x, weight, function, gated, quantize)
         return self.ops.activate(self.linear(x, weight), function, gated, quantize)
 
-    def _shrink(self, x: Scaled, weight: Weight) -> Callable[[Scaled], None]:
-        """This goes before the base product, so that A is read while the small kernel that makes `x` runs."""
+    def _adapt(self, y: Scaled, x: Scaled, weight: Weight) -> None:
         site = self.sites[id(weight)]
-        if self.parts.isdisjoint(site.parts):
-            return lambda _: None
-        first = PARTS.index(site.parts[0])
-        factors = self.factors[:, site.layer, first : first + len(site.parts)]
-        update = LowRank(self.tiles, factors, self.pool, site.widths, self.max_rank, site.input_scale)
-        return self.ops.low_rank.shrink(x, update)
+        if not self.parts.isdisjoint(site.parts):
+            first = PARTS.index(site.parts[0])
+            factors = self.factors[:, site.layer, first : first + len(site.parts)]
+            update = LowRank(self.tiles, factors, self.pool, site.widths, self.max_rank, site.input_scale)
+            self.ops.low_rank.add(y, x, update)

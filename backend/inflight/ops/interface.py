@@ -1,6 +1,5 @@
 """One signature for each op."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -33,13 +32,10 @@ class Attention(Protocol):
 
 class LowRankOps(Protocol):
     def prepare(self, depth: int, widths: tuple[int, ...], fp8: bool, onto_residual: bool) -> None:
-        """Does the slow part of the first `shrink` for a layer of this shape. Any thread may call this."""
+        """Does the slow part of the first `add` for a layer of this shape. Any thread may call this."""
 
-    def shrink(self, x: Scaled, update: LowRank) -> Callable[[Scaled], None]:
-        """Starts on x @ A.T, and returns a function that adds that @ B.T to its argument.
-
-        Both may read `update` while the kernel ahead of them is still running.
-        """
+    def add(self, y: Scaled, x: Scaled, update: LowRank) -> None:
+        """y += x @ A.T @ B.T. It may read `update` while the product that makes `y` is still running."""
 
 
 class Linears(Protocol):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import torch
 
@@ -31,11 +30,11 @@ class CudaLowRank:
         self._dtype, self._unscaled = dtype, unscaled
 
     def prepare(self, depth: int, widths: tuple[int, ...], fp8: bool, onto_residual: bool) -> None:
-        for target in {self._dtype, self._unscaled if fp8 and not onto_residual else self._dtype}:
-            shrink, _ = low_rank_kernels(self._dtype, FP8 if fp8 else self._dtype, target, depth, widths)
-            shrink.compile(device_arch())  # one binary holds both
+        target = self._unscaled if fp8 and not onto_residual else self._dtype
+        shrink, _ = low_rank_kernels(self._dtype, FP8 if fp8 else self._dtype, target, depth, widths)
+        shrink.compile(device_arch())  # one binary holds both
 
-    def shrink(self, x: Scaled, update: LowRank) -> Callable[[Scaled], None]:
+    def add(self, y: Scaled, x: Scaled, update: LowRank) -> None:
         tokens, depth = x.data.shape
         full_tiles, parts = math.ceil(tokens / TILE_TOKENS), len(update.widths)
         splits = 1 if full_tiles >= _ENOUGH_TILES else _SPLITS
@@ -44,11 +43,6 @@ class CudaLowRank:
         blocks = sum(math.ceil(width / _COLUMNS) for width in update.widths)
         stride = update.factors.stride(0) // len(FactorField)
         common = (update.tiles, len(update.tiles), update.factors, stride, update.pool, sums, splits, update.max_rank)
-        shrink, _ = low_rank_kernels(self._dtype, x.data.dtype, self._dtype, depth, update.widths)
+        shrink, expand = low_rank_kernels(self._dtype, x.data.dtype, y.data.dtype, depth, update.widths)
         shrink((parts * splits, tiles), _THREADS, *common, x.data, x.row_scale, update.input_scale)
-
-        def add_to(y: Scaled) -> None:
-            _, expand = low_rank_kernels(self._dtype, x.data.dtype, y.data.dtype, depth, update.widths)
-            expand((blocks, tiles), _THREADS, *common, y.data, y.row_scale, y.col_scale)
-
-        return add_to
+        expand((blocks, tiles), _THREADS, *common, y.data, y.row_scale, y.col_scale)

@@ -1,6 +1,5 @@
 """Low-rank updates in plain torch."""
 
-from collections.abc import Callable
 from itertools import accumulate, groupby
 
 from inflight.ops.reference.values import MIN_SCALE, dense
@@ -11,10 +10,7 @@ class ReferenceLowRank:
     def prepare(self, depth: int, widths: tuple[int, ...], fp8: bool, onto_residual: bool) -> None:
         """Nothing is compiled."""
 
-    def shrink(self, x: Scaled, update: LowRank) -> Callable[[Scaled], None]:
-        return lambda y: self._add(y, x, update)
-
-    def _add(self, y: Scaled, x: Scaled, update: LowRank) -> None:
+    def add(self, y: Scaled, x: Scaled, update: LowRank) -> None:
         depth, done = x.data.shape[1], 0
         for factors, alike in groupby(update.factors.tolist()):
             tokens = update.tiles[done : (done := done + len(list(alike)))].flatten()
