@@ -1,3 +1,4 @@
+import inflight.executor  # noqa: F401, I001  (before torch, whose threads it sets up)
 import pytest
 import torch
 from hypothesis import settings
