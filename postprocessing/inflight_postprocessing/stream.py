@@ -36,13 +36,15 @@ class TextStream:
     ) -> None:
         self.stopped = False
         self._pieces = pieces_of(tokenizer, skip_special_tokens)
-        self._started = any(self._pieces[token] for token in reversed(prompt_ids[-PROMPT_CONTEXT:]))
+        self._started = any(map(self._pieces.__getitem__, reversed(prompt_ids[-PROMPT_CONTEXT:])))
         self._held = b""
         self._tail = ""
-        self._stop = [word for word in stop if word]
-        self._tail_length = max(map(len, self._stop), default=1) - 1
-        spelled = map(tokenizer.token_to_id, self._stop)
-        self._stop_tokens = {token for token in spelled if token is not None and not self._pieces[token]}
+        self._stop = list(filter(None, stop))
+        self._stop_tokens: set[int] = set()
+        if self._stop:
+            self._tail_length = max(map(len, self._stop)) - 1
+            spelled = map(tokenizer.token_to_id, self._stop)
+            self._stop_tokens = {token for token in spelled if token is not None and not self._pieces[token]}
 
     @property
     def state(self) -> StreamState:

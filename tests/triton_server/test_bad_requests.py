@@ -151,6 +151,12 @@ def test_postprocessing_checks_its_inputs(stream, extra, cause):
         stream.client.infer("postprocessing", infer_inputs("postprocessing", arrays))
 
 
+def test_postprocessing_needs_tokens(stream):
+    arrays = {"SEQUENCE_LENGTH": np.array([[1]], np.int32)}
+    with pytest.raises(InferenceServerException, match="TOKENS_BATCH is required"):
+        stream.client.infer("postprocessing", infer_inputs("postprocessing", arrays))
+
+
 @each_entry_model
 def test_a_full_queue_answers_at_once(tight_server, model):
     with Stream(tight_server) as stream:

@@ -235,7 +235,7 @@ POST_ECHOES = (
     Tensor("GENERATION_LOGITS", "FP32", _CUBE),
 )
 POST_INPUTS = (
-    Tensor("TOKENS_BATCH", "INT32", _TABLE, required=True),
+    Tensor("TOKENS_BATCH", "INT32", _TABLE),  # required, unless there is a HANDOFF
     Tensor("SEQUENCE_LENGTH", "INT32", _ANY),
     *POST_ECHOES,
     Tensor("HANDOFF", "UINT8", _ANY),
@@ -253,7 +253,7 @@ PRE_TO_CORE = {
     "EMBEDDING_BIAS": "embedding_bias",
     "POSTPROCESS": "postprocess",
 }
-CORE_TO_POST = {"output_ids": "TOKENS_BATCH", "handoff": "HANDOFF"}
+CORE_TO_POST = {"handoff": "HANDOFF"}
 
 
 def tensors(fields: dict[str, Field]) -> list[Tensor]:

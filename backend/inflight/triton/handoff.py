@@ -27,7 +27,8 @@ class Handoff(msgspec.Struct, array_like=True):
     last: bool  # no receipt is awaited
     check_cancelled: bool
     stop: tuple[str, ...]
-    echoed: int  # how many of the response's ids repeat the prompt
+    sequences: list[list[int]]  # in place of `output_ids`, since each tensor costs time in three processes
+    echoed: list[int]  # the prompt, if the answer repeats it
     context: list[int]  # the end of the prompt, unless there is a state
     state: StreamState | None  # from the sequence's last receipt. Beams have none, since each chunk holds all of them.
 

@@ -9,7 +9,7 @@ from inflight.request import Details, TokenScores, Usage
 from inflight.triton.fields import PERF_OUTPUTS
 from inflight.triton.reply import Chunk
 
-PADDING = -1  # fills the ids and log-probabilities of the shorter beams
+_PADDING = -1  # fills the ids and log-probabilities of the shorter beams
 
 _DTYPES = {"INT32": np.int32, "INT64": np.int64, "FP32": np.float32}
 
@@ -23,7 +23,7 @@ def summary(chunk: Chunk, sequences: list[list[int]]) -> dict[str, int | str]:
     }
 
 
-def padded(beams: Sequence[Sequence[Any]], dtype: Any, *inner: int, fill: int = PADDING) -> np.ndarray:
+def padded(beams: Sequence[Sequence[Any]], dtype: Any, *inner: int, fill: int = _PADDING) -> np.ndarray:
     """[1, beams, the longest beam's length, *inner]"""
     if len(beams) == 1 and not inner:
         return np.array([beams], dtype)

@@ -26,7 +26,7 @@ from inflight_postprocessing import PROMPT_CONTEXT, StreamState
 
 class IdsReply(TritonReply):
     def tensors(self, chunk: Chunk, sequences: list[list[int]], summary: dict[str, int | str]) -> list[Any]:
-        ids = _with_prompt(chunk.track, sequences)
+        ids = [chunk.track.prompt.tolist() + beam for beam in sequences] if chunk.track.echo else sequences
         if len(ids) == 1:
             lengths = self.scalars({"sequence_length": len(ids[0])})
         else:
@@ -60,20 +60,13 @@ class EnsembleReply(TritonReply):
             self._checked = now
         state = self._states.get(track)
         context = [] if state else track.prompt[-PROMPT_CONTEXT:].tolist()
-        echoed = len(track.prompt) if track.echo else 0
-        handoff = Handoff(self._key, self.id, summary, chunk.last, check, track.params.stop, echoed, context, state)
-        return [
-            pb_utils.Tensor("output_ids", padded(_with_prompt(track, sequences), np.int32)),
-            pb_utils.Tensor("handoff", np.frombuffer(msgspec.msgpack.encode(handoff), np.uint8)[None]),
-        ]
+        echoed, stop = track.prompt.tolist() if track.echo else [], track.params.stop
+        handoff = Handoff(self._key, self.id, summary, chunk.last, check, stop, sequences, echoed, context, state)
+        return [pb_utils.Tensor("handoff", np.frombuffer(msgspec.msgpack.encode(handoff), np.uint8)[None])]
 
     def resume(self, state: StreamState) -> None:
         if self._sent.params.beam_width == 1:
             self._states[self._sent] = state
-
-
-def _with_prompt(track: Track, sequences: list[list[int]]) -> list[list[int]]:
-    return [track.prompt.tolist() + ids for ids in sequences] if track.echo else sequences
 
 
 class TritonPythonModel(GeneratingModel):

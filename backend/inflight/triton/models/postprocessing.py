@@ -22,7 +22,6 @@ from inflight.triton.models.base import (
     text_tensor,
 )
 from inflight.triton.options import POSTPROCESSING
-from inflight.triton.outputs import PADDING
 from inflight_postprocessing import StreamState, TextStream, decode
 
 _HANDOFF = msgspec.msgpack.Decoder(Handoff)
@@ -56,7 +55,7 @@ class TritonPythonModel:
     def _continue(self, request: Any, arrays: Inputs) -> Any:
         """The response, or None if it has been sent."""
         handoff = _HANDOFF.decode(arrays["HANDOFF"].tobytes())
-        texts, state = self._decode(handoff, arrays["TOKENS_BATCH"][0].tolist())
+        texts, state = self._decode(handoff)
         summary = [self._scalars.tensor(name, value) for name, value in handoff.summary.items()]
         response = pb_utils.InferenceResponse([text_tensor("OUTPUT", texts), *summary])
         if handoff.last:
@@ -69,17 +68,14 @@ class TritonPythonModel:
         self._receipts.send(handoff.key, Receipt(handoff.id, cancelled, state))
         return response if self._alone else None
 
-    def _decode(self, handoff: Handoff, beams: list[list[int]]) -> tuple[list[str], StreamState]:
-        if not beams:
-            raise RequestError("TOKENS_BATCH holds no sequence")
-        prefix = decode(self._tokenizer, beams[0][: handoff.echoed], self._skip) if handoff.echoed else ""
+    def _decode(self, handoff: Handoff) -> tuple[list[str], StreamState]:
+        prefix = decode(self._tokenizer, handoff.echoed, self._skip) if handoff.echoed else ""
         texts = []
-        for ids in beams:
+        for ids in handoff.sequences:
             stream = TextStream(self._tokenizer, handoff.context, handoff.stop, self._skip)
             if handoff.state:
                 stream.state = handoff.state
-            generated = ids[handoff.echoed : ids.index(PADDING) if ids[-1:] == [PADDING] else None]
-            texts.append(prefix + stream.push(generated, bool(handoff.summary.get("finish_reason"))))
+            texts.append(prefix + stream.push(ids, last=bool(handoff.summary["finish_reason"])))
         return texts, stream.state
 
     def finalize(self) -> None:
@@ -96,6 +92,8 @@ def _echoes(arrays: Inputs) -> list[Any]:
 
 def _sequences(arrays: Inputs) -> list[list[int]]:
     """One list of ids for each beam of each row."""
+    if "TOKENS_BATCH" not in arrays:
+        raise RequestError("TOKENS_BATCH is required")
     rows, beams, width = arrays["TOKENS_BATCH"].shape
     lengths = arrays["SEQUENCE_LENGTH"] if "SEQUENCE_LENGTH" in arrays else np.full((rows, beams), width)
     if lengths.shape != (rows, beams) or not ((lengths >= 0) & (lengths <= width)).all():
