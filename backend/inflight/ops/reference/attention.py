@@ -82,10 +82,12 @@ class ReferenceAttention:
             if norm is not None:
                 part.copy_(normalize(part, norm))
         if layer.rope is not None:
-            _turn(heads[:, : shape.heads + shape.kv_heads], *layer.rope[batch.positions][:, None].chunk(2, -1))
+            _turn(heads[:, : shape.heads + shape.kv_heads], *layer.rope.index_select(0, batch.positions)[:, None].chunk(2, -1))
         stored = torch.stack([self._encode(k, layer.k_scale), self._encode(v, layer.v_scale)], 1)
-        real = int(batch.slots.ge(0).sum())  # padding comes last
-        self._words(cache).index_copy_(0, batch.slots[:real].long(), stored[:real].flatten(1).view(torch.int32))
+        slots, stored = batch.slots.long(), stored.flatten(1).view(torch.int32)
+        if slots[-1].item() < 0:  # padding comes last
+            slots, stored = slots[slots >= 0], stored[slots >= 0]
+        self._words(cache).index_copy_(0, slots, stored)
         return q.to(shape.dtype)
 
     def attend(self, q: Tensor, layer: AttentionLayer, cache: Tensor, batch: Batch, plan: list[_Bundle]) -> Scaled:
@@ -132,7 +134,8 @@ class ReferenceAttention:
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE, in place, on as many of the last dimension's first elements as the angles cover."""
-    turning = x[..., : 2 * cos.shape[-1]]
-    a, b = turning.chunk(2, -1)
-    turning.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1))
+    a, b = x[..., : 2 * cos.shape[-1]].chunk(2, -1)
+    a_sin = a * sin
+    a.mul_(cos).addcmul_(b, sin, value=-1)
+    b.mul_(cos).add_(a_sin)
     return x

@@ -44,15 +44,21 @@ class ReferenceOps:
         return weight
 
     def linear(self, x: Scaled, weight: Weight) -> Scaled:
+        product = self._product(x, weight)
+        product.data = product.data.contiguous()
+        return product
+
+    def _product(self, x: Scaled, weight: Weight) -> Scaled:
+        """`linear`, in whichever layout is fastest."""
         if weight.scale is None and 1 < len(x.data) <= _FEW_ROWS and self.dtype == torch.float32:
             product = (weight.data @ x.data.T).T
-            return Scaled(product.contiguous() if weight.bias is None else product.contiguous() + weight.bias)
+            return Scaled(product if weight.bias is None else product.add_(weight.bias))
         if weight.scale is None:
             return Scaled(F.linear(x.data, weight.data, weight.bias))
         return Scaled(F.linear(x.data.float(), weight.data.float()), x.row_scale, weight.scale, weight.bias)
 
     def linear_onto(self, residual: Tensor, x: Scaled, weight: Weight) -> Scaled | None:
-        return self.linear(x, weight)
+        return self._product(x, weight)
 
     def add(self, residual: Tensor, pending: Scaled) -> None:
         residual += dense(pending)
@@ -63,7 +69,7 @@ class ReferenceOps:
         return self._finish(normalize(residual, norm), quantize)
 
     def linear_activate(self, x: Scaled, weight: Weight, function: Activation, gated: bool, quantize: bool) -> Scaled:
-        return self.activate(self.linear(x, weight), function, gated, quantize)
+        return self.activate(self._product(x, weight), function, gated, quantize)
 
     def activate(self, x: Scaled, function: Activation, gated: bool, quantize: bool) -> Scaled:
         value = dense(x)
@@ -78,4 +84,5 @@ class ReferenceOps:
         target[:, target_ids[wanted].to(target.device)] = blocks.to(target.device)
 
     def _finish(self, value: Tensor, quantize: bool) -> Scaled:
+        value = value.contiguous()
         return quantize_rows(value) if quantize else Scaled(value.to(self.dtype))
