@@ -82,7 +82,10 @@ class ReferenceAttention:
             if norm is not None:
                 part.copy_(normalize(part, norm))
         if layer.rope is not None:
-            _turn(heads[:, : shape.heads + shape.kv_heads], *layer.rope.index_select(0, batch.positions)[:, None].chunk(2, -1))
+            _turn(
+                heads[:, : shape.heads + shape.kv_heads],
+                *layer.rope.index_select(0, batch.positions)[:, None].chunk(2, -1),
+            )
         stored = torch.stack([self._encode(k, layer.k_scale), self._encode(v, layer.v_scale)], 1)
         slots, stored = batch.slots.long(), stored.flatten(1).view(torch.int32)
         if slots[-1].item() < 0:  # padding comes last
