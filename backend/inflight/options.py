@@ -34,7 +34,7 @@ class EngineOptions:
         help="Longest prompt plus output. Default: the model's limit, or what the KV cache holds if less.",
     )
     max_batch_size: int | None = option(
-        None, low=1, high=16384, help="Most requests that run at once. Default: 2048 on a GPU, 64 on a CPU."
+        None, low=1, high=8192, help="Most requests that run at once. Default: 2048 on a GPU, 64 on a CPU."
     )
     max_num_tokens: int | None = option(
         None, low=1, high=2**20, help="Most tokens in one step. Default: 8192 on a GPU, 512 on a CPU."
