@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from inflight.bench.command import bench
-from inflight.bench.rows import key_values
+from inflight.declare import key_values
 from inflight.errors import InflightError
+from inflight.evaluation.command import evaluate
 from inflight.triton.foreground import run_in_foreground
 from inflight.triton.launcher import LOOPBACK, Address, running_server
 from inflight.triton.repository import read_values_file, write_repository
@@ -63,6 +64,7 @@ def init(
 
 
 app.command()(bench)
+app.command("eval")(evaluate)
 
 
 def main() -> None:

@@ -69,6 +69,16 @@ def declared(cls: type) -> dict[str, Option]:
     return options
 
 
+def key_values(items: Iterable[str]) -> dict[str, str]:
+    values = {}
+    for item in items:
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise OptionError(f"expected KEY=VALUE, not {item!r}")
+        values[key.strip()] = value
+    return values
+
+
 def unknown_option(name: str, known: Iterable[str]) -> OptionError:
     close = difflib.get_close_matches(name, list(known), n=1)
     return OptionError(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from inflight.bench.case import Workload
-from inflight.declare import declared
+from inflight.declare import declared, key_values
 from inflight.errors import OptionError
 
 
@@ -51,8 +51,8 @@ def bench(
     flags = {name: value for name, value in locals().items() if name in declared(Workload) and value is not None}
 
     from inflight.bench import report
-    from inflight.bench.rows import ROWS, cases_for, key_values
-    from inflight.bench.session import run_cases
+    from inflight.bench.rows import ROWS, cases_for
+    from inflight.bench.schedule import run_cases
     from inflight.bench.shapes import SHAPES
 
     if list_rows:

@@ -7,6 +7,7 @@ from typing import Any
 from inflight import declare
 from inflight.bench.case import Case, Workload
 from inflight.bench.shapes import SHAPES
+from inflight.declare import key_values
 from inflight.errors import OptionError
 from inflight.options import EngineOptions
 from inflight.triton.options import ALL_OPTIONS
@@ -46,16 +47,6 @@ ROWS: dict[str, dict[str, Any]] = {
     "C1": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "device": "cpu", "dtype": "float32"}
     | _work(16, "16-256", 64, threads=2, against="transformers"),
 }
-
-
-def key_values(items: Sequence[str]) -> dict[str, str]:
-    values = {}
-    for item in items:
-        key, equals, value = item.partition("=")
-        if not equals:
-            raise OptionError(f"expected KEY=VALUE, not {item!r}")
-        values[key.strip()] = value
-    return values
 
 
 def cases_for(rows: Sequence[str], overrides: Mapping[str, Any]) -> list[Case]:

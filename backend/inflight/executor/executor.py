@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -21,6 +22,7 @@ from inflight_postprocessing import TextStream
 from inflight_preprocessing import encode
 
 Prompt = str | Sequence[int] | np.ndarray
+_Self = TypeVar("_Self", bound="Executor")
 
 
 class Executor:
@@ -73,7 +75,7 @@ class Executor:
         """Ends open requests with an EngineError, and gives the memory back."""
         self._stop()
 
-    def __enter__(self) -> "Executor":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -22,8 +22,8 @@ _OTHER_FORMATS = {
     r"rank\d+\.safetensors": "holds a checkpoint converted for TensorRT-LLM. Give the Hugging Face checkpoint that it "
     "was converted from.",
     r".*\.gguf": "holds GGUF weights. Give the Hugging Face checkpoint (safetensors) that they were converted from.",
-    r"adapter_config\.json": "holds an adapter, not a model. Merge it into its base model with PEFT's "
-    "merge_and_unload, and give the saved result.",
+    r"adapter_config\.json": "holds an adapter, not a model. Give its base model, and name the adapter in "
+    "lora_adapters.",
     r"(pytorch_model.*\.bin|.*\.pth?)": "holds only pickled PyTorch weights, which can run code when read. Give "
     "safetensors: AutoModelForCausalLM.from_pretrained(OLD).save_pretrained(NEW) in transformers writes them.",
 }

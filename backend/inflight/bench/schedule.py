@@ -30,16 +30,16 @@ def run_cases(cases: Sequence[Case]) -> Iterator[Record]:
     for case in sorted(cases, key=lambda case: _KINDS.index(_kind(case.workload))):
         groups.setdefault((_kind(case.workload), case.workload.model, *sorted(case.values.items())), []).append(case)
     with tempfile.TemporaryDirectory(prefix="inflight-bench-") as scratch:
-        session = _Session(Path(scratch))
+        runs = _Runs(Path(scratch))
         for (kind, *_), members in groups.items():
-            yield from session.run(kind, members)
+            yield from runs.run(kind, members)
 
 
 def _kind(workload: Workload) -> str:
     return "cold start" if workload.cold_start else "Triton" if workload.served else workload.through
 
 
-class _Session:
+class _Runs:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._records: dict[Case | None, Record] = {}

@@ -1,0 +1,1 @@
+"""`inflight eval`: what a precision costs in perplexity and ROUGE."""
