@@ -5,7 +5,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from inflight.declare import declared
+from inflight.declare import declared, read_text
 from inflight.errors import InflightError
 from inflight.triton import template
 from inflight.triton.options import UNSUPPORTED, InertOptions
@@ -29,7 +29,7 @@ def main() -> None:
     path = arguments.file_path
     try:
         values = template.parse_substitutions(arguments.substitutions)
-        original = template.read_text(path)
+        original = read_text(path)
         filled = template.fill(original, values)
         if arguments.in_place:
             path.write_text(filled, "utf-8")

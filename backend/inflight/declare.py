@@ -1,4 +1,4 @@
-"""Declares options as dataclass fields, and reads their values from text or from Python."""
+"""Declares options as dataclass fields, and reads what users give: values as text or from Python, and text files."""
 
 import dataclasses
 import difflib
@@ -6,6 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from inflight.errors import OptionError
@@ -67,6 +68,13 @@ def declared(cls: type) -> dict[str, Option]:
         choices = get_args(hint) if get_origin(hint) is Literal else ()
         options[field.name] = Option(field.name, str if choices else hint, choices, field.default, **field.metadata)
     return options
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise OptionError(f"cannot read {path} as UTF-8 text: {error}") from error
 
 
 def key_values(items: Iterable[str]) -> dict[str, str]:

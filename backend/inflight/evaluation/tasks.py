@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from inflight.declare import read_text
 from inflight.errors import OptionError
 from inflight_postprocessing import decode
 from inflight_preprocessing import encode
@@ -34,7 +35,7 @@ class Task(Protocol):
 
 class Perplexity:
     def __init__(self, path: Path, tokenizer: Tokenizer, length: int, count: int) -> None:
-        (tokens,) = encode(tokenizer, [_read(path)], add_special_tokens=False)
+        (tokens,) = encode(tokenizer, [read_text(path)], add_special_tokens=False)
         if len(tokens) < 2:
             raise OptionError(f"{path} has {len(tokens)} tokens, and perplexity needs at least 2")
         starts = range(0, min(len(tokens) - 1, length * count), length)
@@ -67,7 +68,7 @@ class Summaries:
         (cue,) = encode(tokenizer, [SUMMARY_CUE], add_special_tokens=False)
         if (room := length - max_tokens - len(cue)) < 1:
             raise OptionError(f"--length {length} leaves no room for an article beside --summary-tokens {max_tokens}")
-        lines = [(number, line) for number, line in enumerate(_read(path).split("\n"), 1) if line.strip()][:count]
+        lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()][:count]
         if not lines:
             raise OptionError(f"{path} is empty")
         articles, self._references = zip(*(_story(f"{path}, line {n}", line) for n, line in lines), strict=True)
@@ -89,10 +90,3 @@ def _story(where: str, line: str) -> tuple[str, str]:
     if not (summary := story.summary or story.highlights):
         raise OptionError(f"{where} has no summary")
     return story.article, summary
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise OptionError(f"cannot read {path} as UTF-8 text: {error}") from None

@@ -44,9 +44,6 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def count_idle(self, blocks: list[int]) -> int:
-        return sum(not self.users[block] for block in blocks)
-
     def share(self, blocks: list[int]) -> None:
         for block in blocks:
             if not self.users[block]:

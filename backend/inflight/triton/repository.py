@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from inflight.declare import read_text
 from inflight.errors import OptionError
 from inflight.triton import template
 from inflight.triton.configs import repository_files
@@ -21,7 +22,7 @@ SERVING_DEFAULTS = {
 def read_values_file(path: Path) -> dict[str, object]:
     """Reads a YAML mapping of options. Each value stays text until its option's type is known."""
     try:
-        values = yaml.load(template.read_text(path), yaml.BaseLoader) or {}
+        values = yaml.load(read_text(path), yaml.BaseLoader) or {}
     except yaml.YAMLError as error:
         raise OptionError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(values, dict):
@@ -64,7 +65,7 @@ def check_repository(folder: Path) -> None:
     if not configs:
         raise OptionError(f"{folder} is not a model repository: none of its folders holds a config.pbtxt")
     for path in configs:
-        config = template.read_text(path)
+        config = read_text(path)
         if missing := template.unfilled_structure(config) + template.unfilled_required(config):
             raise OptionError(f"{path} has no value for {', '.join(missing)}; fill it with fill_template.py")
         if path.read_bytes().startswith(codecs.BOM_UTF8):

@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from inflight.declare import declared
 from inflight.errors import OptionError
@@ -16,13 +15,6 @@ _PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
 # A variable outside quotes needs a value for the file to parse. Its default keeps a mark, so a later fill finds it.
 _VARIABLE = re.compile(rf"(?:\w+  # default of )?{_PLACEHOLDER.pattern}")
 _OPTION_NAMES = {key: name for name, key in PARAMETER_KEYS.items()}
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise OptionError(f"cannot read {path} as UTF-8 text: {error}") from error
 
 
 def parse_substitutions(argument: str) -> dict[str, str]:

@@ -12,6 +12,7 @@ import triton_python_backend_utils as pb_utils
 from tokenizers import Tokenizer
 
 from inflight import declare
+from inflight.declare import read_text
 from inflight.errors import InflightError, OverloadError, RequestError
 from inflight.triton import template
 from inflight.triton.options import PARAMETERS, TextOptions, TokenizerOptions, check_value
@@ -49,7 +50,7 @@ class Settings:
         """Takes the options that this model's configuration leaves unset from a model beside it, if that exists."""
         path = self._repository / model / "config.pbtxt"
         if path.is_file():
-            theirs = template.read_values(template.read_text(path))
+            theirs = template.read_values(read_text(path))
             for group in groups:
                 self.values = _subset(theirs, group) | self.values
 
